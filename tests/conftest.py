@@ -1,0 +1,33 @@
+"""Settings that all tests share."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from dropless.messages import notice
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("hub") and "hub" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="downloads a model; run with -m hub"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path_factory, monkeypatch):
+    """No test sees another's notices or random state, or the user's own cache."""
+    monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    notice.cache_clear()
+    torch.manual_seed(0)
