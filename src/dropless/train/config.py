@@ -4,7 +4,7 @@ A default of None means that `job.resolve` chooses the value from the model and 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
@@ -23,10 +23,11 @@ def setting(default: Any, help: str, **bounds: float) -> Any:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSettings:
     dump_folder: str = setting("./outputs", "The run's folder: config.toml, metrics.jsonl and checkpoints.")
     description: str = setting("default job", "A name for the run, shown in logs and reports.")
     print_config: bool = setting(False, "Print every resolved setting at the start.")
+    sample_prompt: str | None = setting(None, "After the last step, continue this text (in a run of one process).")
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,7 @@ class Debug:
 
 @dataclass(frozen=True)
 class Config:
-    job: Job = field(default_factory=Job)
+    job: JobSettings = field(default_factory=JobSettings)
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
     optimizer: Optimizer = field(default_factory=Optimizer)
@@ -228,3 +229,9 @@ class Config:
     debug: Debug = field(default_factory=Debug)
     # The dotted keys that the user gave. A value that only a preset or a default gave may be adapted to the ranks.
     given: frozenset[str] = field(default=frozenset(), compare=False)
+
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config) if section.name != "given"}
+SETTINGS: dict[str, Field[Any]] = {
+    f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section) if key.metadata
+}

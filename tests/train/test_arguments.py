@@ -1,0 +1,85 @@
+import pytest
+
+from dropless.messages import DroplessError
+from dropless.train.arguments import MAX_FILE_BYTES, read_arguments, read_toml
+
+TEXT = '# réglages\n[job]\ndescription = "café"\n\n[training]\nsteps = 7\n'
+VALUES = {"job.description": "café", "training.steps": 7}
+
+
+def written(tmp_path, content, name="job.toml"):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--training.seq_len 8", {"training.seq_len": "8"}),
+        ("--training.seq-len=8", {"training.seq_len": "8"}),
+        ("--job.description=a=b-c", {"job.description": "a=b-c"}),
+        ("--training.global_batch_size -1", {"training.global_batch_size": "-1"}),
+        ("--compile.enable --tp 2", {"compile.enable": True, "parallelism.tensor_parallel_degree": "2"}),
+        ("--compile.enable False", {"compile.enable": "False"}),
+        ("--training.freeze a b --debug.seed 1", {"training.freeze": ["a", "b"], "debug.seed": "1"}),
+        ("--debug.seed 1 --debug.seed 2", {"debug.seed": "2"}),
+        ("moe_1b --model.dim 8", {"preset": "moe_1b", "model.dim": "8"}),
+        ("--model.dim 8 moe_1b", {"preset": "moe_1b", "model.dim": "8"}),
+        ("--debug.seed 1 moe_1b", {"preset": "moe_1b", "debug.seed": "1"}),
+        ("--compile.enable moe_1b", {"preset": "moe_1b", "compile.enable": True}),
+    ],
+)
+def test_flags_in_every_spelling(line, expected):
+    assert read_arguments(line.split()) == expected
+
+
+@pytest.mark.parametrize("prefix", [[], ["--job.config_file"]])
+def test_flags_come_after_the_file_and_win(tmp_path, prefix):
+    given = read_arguments(["--job.description", "x", *prefix, str(written(tmp_path, TEXT))])
+    assert list(given.items()) == [("training.steps", 7), ("job.description", "x")]
+
+
+def test_two_presets_are_refused():
+    with pytest.raises(DroplessError, match="'demo' and 'moe_1b'"):
+        read_arguments(["demo", "moe_1b"])
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    assert read_toml(written(tmp_path, TEXT.replace("\n", newline).encode(encoding))) == VALUES
+
+
+def test_a_legacy_encoding_is_harmless_in_a_comment_and_refused_in_a_value(tmp_path):
+    assert read_toml(written(tmp_path, TEXT.replace("café", "tea").encode("cp1252")))["training.steps"] == 7
+    with pytest.raises(DroplessError, match="line 3: the text is not UTF-8"):
+        read_toml(written(tmp_path, TEXT.encode("cp1252")))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[training]\nsteps 7\n", "line 2.*'steps 7'"),
+        ('[training]\ndataset = "C:\\data"\n', "single quotes"),
+        ("[training]\nseq_len = 1\nseq-len = 2\n", "training.seq_len twice"),
+        ("format_version = 2\n", "format_version = 2.*Upgrade"),
+        ("# nothing\n", "holds no settings"),
+        (b"\xff\xfe\x00", "not a text file"),
+        ("a = " + "9" * 5000, "not valid TOML"),
+        ("#" * (MAX_FILE_BYTES + 1), "larger than"),
+        ("a" + ".a" * 400_000 + " = 1", "nests deeper"),
+        ("a = " + "[" * 20 + "]" * 20, "nests deeper"),
+        ("a = " + "[" * 100_000, "nests deeper"),
+        ("a = " + "{a = " * 20 + "1" + "}" * 20, "nests deeper"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(DroplessError, match=message):
+        read_toml(written(tmp_path, content))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(DroplessError, match=r"absent\.toml: No such file"):
+        read_arguments([str(tmp_path / "absent.toml")])
