@@ -1,3 +1,27 @@
 """Fast mixture-of-experts layers and training on PyTorch."""
 
+import importlib
+from typing import Any
+
+from dropless.kernels.experts import apply_experts
+from dropless.messages import DroplessError
+from dropless.moe import MoE, scale_balancing_losses, update_balance
+
 __version__ = "0.1.0"
+__all__ = ["DroplessError", "MoE", "apply_experts", "scale_balancing_losses", "update_balance"]
+
+# Imported at first use, so that `import dropless` loads nothing beyond torch.
+_LAZY_FUNCTIONS = {"convert": "precision", "load_model": "train.load"}
+_LAZY_PACKAGES = ("precision", "sparse")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_FUNCTIONS:
+        return getattr(importlib.import_module(f"dropless.{_LAZY_FUNCTIONS[name]}"), name)
+    if name in _LAZY_PACKAGES:
+        return importlib.import_module(f"dropless.{name}")
+    raise AttributeError(f"module 'dropless' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_LAZY_FUNCTIONS, *_LAZY_PACKAGES])

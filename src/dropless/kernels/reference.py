@@ -1,0 +1,123 @@
+"""The back end in plain torch, for any device. It reads the row counts on the host and loops over experts."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dropless.kernels.interface import SKIPPED, Form, Routes
+from dropless.messages import DroplessError
+
+_aten = torch.ops.aten
+_ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+_ACTIVATE_BACKWARD: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": _aten.silu_backward,
+    "gelu": _aten.gelu_backward,
+    "gelu_tanh": functools.partial(_aten.gelu_backward, approximate="tanh"),
+    "relu": functools.partial(_aten.threshold_backward, threshold=0),
+}
+
+
+def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int, top_groups: int, top2: bool) -> Tensor:
+    scores = (logits.sigmoid() if sigmoid else logits.softmax(-1)) + bias
+    scores = scores.nan_to_num(nan=0.0)
+    if top_groups < groups:
+        grouped = scores.unflatten(-1, (groups, -1))
+        merit = grouped.topk(2 if top2 else 1).values.sum(-1)
+        losers = merit.argsort(dim=-1, descending=True, stable=True)[:, top_groups:]
+        grouped.scatter_(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf)
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k].int().contiguous()
+
+
+def count(expert_ids: Tensor, num_experts: int) -> Tensor:
+    counts = expert_ids.new_zeros(len(expert_ids), num_experts, dtype=torch.int32)
+    return counts.scatter_add_(1, expert_ids.clamp(min=0).long(), (expert_ids >= 0).int())
+
+
+def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
+    ids = expert_ids.flatten().long()
+    wrong = ids[(ids < SKIPPED) | (ids >= num_experts)]
+    if len(wrong):
+        raise DroplessError(f"expert_ids holds {int(wrong[0])}; use 0 to {num_experts - 1}, or -1 to skip a pair.")
+    counts = count(ids[None], num_experts)[0]
+    live = int(counts.sum())
+    if live > num_rows:
+        raise DroplessError(f"live_pairs is {num_rows}, but expert_ids holds {live} pairs that are not skipped.")
+    pairs = ids.where(ids >= 0, num_experts).argsort(stable=True)[:num_rows]
+    rows = torch.full_like(ids, SKIPPED, dtype=torch.int32)
+    rows[pairs[:live]] = torch.arange(live, dtype=torch.int32, device=ids.device)
+    return Routes(
+        offsets=F.pad(counts.cumsum(0), (1, 0)).int(),
+        busiest=counts.argsort(descending=True, stable=True).int(),
+        tokens=(pairs // max(expert_ids.shape[1], 1)).int(),
+        weights=weights.flatten()[pairs],
+        rows=rows.view(expert_ids.shape),
+    )
+
+
+def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
+    h = multiply_rows(x.index_select(0, routes.tokens), gate_up.mT, routes)
+    weight = routes.weights[:, None]
+    gate, up = _halves(h * weight if form.weight_before else h.to(weight.dtype), form)
+    a = _ACTIVATE[form.activation](gate)
+    if up is not None:
+        a *= up
+    return h, (a if form.weight_before else a.mul_(weight)).to(x.dtype)
+
+
+def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
+    out = rows.new_empty(len(rows), matrices.shape[2])
+    for expert, span in _spans(routes):
+        torch.mm(rows[span], matrices[expert], out=out[span])
+    return out
+
+
+def combine(rows: Tensor, routes: Routes) -> Tensor:
+    total = routes.weights.new_zeros(len(routes.rows), rows.shape[1])
+    for picked in routes.rows.unbind(1) if len(rows) else ():
+        total += rows.index_select(0, picked.clamp(min=0)).masked_fill_(picked[:, None] < 0, 0)
+    return total.to(rows.dtype)
+
+
+def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
+    weight = routes.weights[:, None]
+    da = multiply_rows(dy.index_select(0, routes.tokens), down, routes).to(weight.dtype)
+    gate, up = _halves(h * weight if form.weight_before else h.to(weight.dtype), form)
+    a = _ACTIVATE[form.activation](gate)
+    dh = _ACTIVATE_BACKWARD[form.activation](da if up is None else da * up, gate)
+    if up is not None:
+        dh = torch.cat([dh, da * a], dim=1)
+        a *= up
+    dweight = (dh * h if form.weight_before else da.mul_(a)).sum(1)
+    if not form.weight_before:
+        a *= weight
+    # A skipped pair's row is -1, which picks the zero that the padding adds.
+    return dh.mul_(weight).to(h.dtype), a.to(h.dtype), F.pad(dweight, (0, 1))[routes.rows]
+
+
+def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
+    gathered = by_token.index_select(0, routes.tokens)
+    for expert, span in _spans(routes):
+        if out.dtype == by_row.dtype:
+            out[expert].addmm_(gathered[span].T, by_row[span], beta=int(add))
+        elif add:
+            out[expert] += gathered[span].T @ by_row[span]
+        else:
+            out[expert] = gathered[span].T @ by_row[span]
+
+
+def _spans(routes: Routes) -> Iterator[tuple[int, slice]]:
+    return enumerate(itertools.starmap(slice, itertools.pairwise(routes.offsets.tolist())))
+
+
+def _halves(h: Tensor, form: Form) -> tuple[Tensor, Tensor | None]:
+    n = h.shape[1] // 2
+    return (h[:, :n], h[:, n:]) if form.gated else (h, None)

@@ -1,0 +1,1 @@
+"""Triton kernels, for every GPU. Importing a module of this package imports Triton."""

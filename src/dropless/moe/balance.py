@@ -1,0 +1,165 @@
+"""Keep the experts evenly loaded: the auxiliary loss, the z-loss, the token counts and the selection bias.
+
+Everything here takes effect in the backward pass, which runs once for each training token. Recomputation and
+validation run only the forward pass, so they cannot count.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dropless.kernels.operator import operator
+from dropless.kernels.routing import count_experts
+from dropless.moe.exact_buffers import ExactBuffers
+from dropless.moe.experts import Device
+from dropless.moe.router import Router
+
+
+class LayerBalance(NamedTuple):
+    """One layer's figures since the last `update_balance`. The losses include their coefficients and scale."""
+
+    tokens_per_expert: Tensor
+    aux_loss: Tensor
+    z_loss: Tensor
+
+
+class Balance(ExactBuffers):
+    """One layer's balancing terms and running totals."""
+
+    tokens_per_expert: Tensor
+    loss_totals: Tensor  # auxiliary, z
+    loss_scale: Tensor
+
+    def __init__(self, num_experts: int, aux_loss: float, z_loss: float, bias_rate: float, device: Device) -> None:
+        super().__init__()
+        self.aux_loss, self.z_loss, self.bias_rate = aux_loss, z_loss, bias_rate
+        # Where ranks hold parts of each sequence: returns a tensor's sum over those ranks.
+        self.sum_over_sequence: Callable[[Tensor], Tensor] | None = None
+        self.register_buffer("tokens_per_expert", torch.zeros(num_experts, dtype=torch.int64, device=device), False)
+        self.register_buffer("loss_totals", torch.zeros(2, dtype=torch.float32, device=device), False)
+        self.register_buffer("loss_scale", torch.ones((), dtype=torch.float32, device=device), False)
+
+    def initial_value(self, buffer: str) -> int:
+        return int(buffer == "loss_scale")
+
+    def reset_parameters(self) -> None:
+        for name, buffer in self.named_buffers():
+            buffer.fill_(self.initial_value(name))
+
+    def forward(self, carrier: Tensor, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
+        """Return `carrier`, so tied to the losses and counts that its backward pass applies them.
+
+        `logits` is [B, S, E], `expert_ids` [B, S, K] and `mask` [B, S], for B sequences.
+        """
+        if mask is not None:
+            expert_ids = expert_ids.where(mask[..., None], -1)
+        counts = count_experts(expert_ids.flatten(1), logits.shape[-1])
+        losses = None
+        if self.aux_loss or self.z_loss:
+            losses = self._losses(logits, counts, expert_ids.shape[-1], mask, score)
+        return attach_balance(carrier, losses, counts, self.tokens_per_expert, self.loss_totals, self.loss_scale)
+
+    def _losses(self, logits: Tensor, counts: Tensor, top_k: int, mask: Tensor | None, score: str) -> Tensor:
+        """Both are taken per sequence and averaged; where a sequence is split, this is the local part's share."""
+        sequences, _, num_experts = logits.shape
+        if self.sum_over_sequence is not None:
+            counts = self.sum_over_sequence(counts)
+        length = (counts.sum(-1, keepdim=True) // top_k).clamp(min=1).to(logits.dtype)
+        aux = z = logits.new_zeros(())
+        if mask is not None:
+            logits = logits.where(mask[..., None], 0)
+        share = (1 if mask is None else mask) / (length * max(sequences, 1))
+        if self.aux_loss:
+            # DeepSeek-V3's sequence-wise loss: 1 for even routing, whatever E and K.
+            probabilities = (nn.functional.logsigmoid(logits) if score == "sigmoid" else logits).softmax(-1)
+            load = counts * (num_experts / top_k) / length
+            aux = self.aux_loss * ((probabilities * load[:, None]).sum(-1) * share).sum()
+        if self.z_loss:
+            z = self.z_loss * (logits.logsumexp(-1).square() * share).sum()
+        return torch.stack([aux, z])
+
+    def extra_repr(self) -> str:
+        return f"aux_loss={self.aux_loss}, z_loss={self.z_loss}, bias_rate={self.bias_rate}"
+
+
+@operator(lambda carrier, *_: carrier.new_empty(carrier.shape))
+def attach_balance(
+    carrier: Tensor, losses: Tensor | None, counts: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
+) -> Tensor:
+    return carrier.clone(memory_format=torch.contiguous_format)
+
+
+@operator(lambda grad, losses, *_: (grad.new_empty(grad.shape), (grad if losses is None else losses).new_empty(2)))
+def tally_balance(
+    grad: Tensor, losses: Tensor | None, counts: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Add to the totals, and return the gradients of the carrier and the losses.
+
+    The writes are undeclared and leave the version counters alone: a pipeline has several forward passes in flight,
+    all holding the totals.
+    """
+    tokens.data.add_(counts.sum(0))
+    if losses is None:
+        return grad.clone(memory_format=torch.contiguous_format), grad.new_empty(2)
+    loss_totals.data.addcmul_(losses.detach().float(), scale)
+    return grad.clone(memory_format=torch.contiguous_format), scale.to(losses.dtype).repeat(2)
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, losses, counts, *ctx.totals = inputs
+    ctx.save_for_backward(losses, counts)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple:
+    grad, dlosses = tally_balance(grad, *ctx.saved_tensors, *ctx.totals)
+    return grad, dlosses if ctx.needs_input_grad[1] else None, None, None, None, None
+
+
+torch.library.register_autograd(attach_balance, _backward, setup_context=_save)
+
+
+def scale_balancing_losses(model: nn.Module, scale: float | Tensor) -> None:
+    """Set the factor on the balancing losses in later backward passes; it starts at 1.
+
+    Give it whatever multiplies your own loss: 1 / microbatches when accumulating, or a gradient scaler's scale.
+    """
+    for module in model.modules():
+        if isinstance(module, Balance):
+            module.loss_scale.data.fill_(scale)
+
+
+@torch.no_grad()
+def update_balance(
+    model: nn.Module, group: "dist.ProcessGroup | None" = None, *, move_bias: bool | Tensor = True
+) -> dict[str, LayerBalance]:
+    """Call once per optimizer step: move each selection bias, and return and reset each layer's figures.
+
+    The figures are first summed over `group`, if one is given. `move_bias` may be a boolean on the device. Nothing
+    is read on the host.
+    """
+    layers: dict[str, tuple[Balance, Router]] = {}
+    for name, module in model.named_modules():
+        children = dict(module.named_children())
+        if isinstance(balance := children.get("balance"), Balance) and isinstance(children["router"], Router):
+            layers[name] = balance, children["router"]
+    if not layers:
+        return {}
+    # fp64 holds any count exactly, so one collective serves counts and losses.
+    parts = [part for balance, _ in layers.values() for part in (balance.tokens_per_expert, balance.loss_totals)]
+    totals = torch.cat([part.to(parts[0].device, torch.float64) for part in parts])
+    if group is not None:
+        dist.all_reduce(totals, group=group)
+    summed = iter(totals.split([len(part) for part in parts]))
+    figures = {}
+    for name, (balance, router) in layers.items():
+        counts, losses = next(summed).long(), next(summed).float()
+        figures[name] = LayerBalance(counts, *losses)
+        if balance.bias_rate:
+            direction = (counts.sum() - counts * len(counts)).sign() * move_bias
+            router.selection_bias.add_(direction.to(router.selection_bias), alpha=balance.bias_rate)
+    for part in parts:
+        part.data.zero_()
+    return figures

@@ -1,0 +1,123 @@
+"""The mixture-of-experts layer."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dropless.messages import DroplessError
+from dropless.moe.balance import Balance
+from dropless.moe.experts import Device, Experts, FeedForward
+from dropless.moe.router import Router
+
+Dispatcher = Callable[[Experts, Tensor, Tensor, Tensor, Callable[[], Tensor] | None], Tensor]
+
+
+def run_locally(
+    experts: Experts, x: Tensor, expert_ids: Tensor, weights: Tensor, shared: Callable[[], Tensor] | None
+) -> Tensor:
+    """The dispatcher for a layer whose experts are all on this device."""
+    y = experts(x, expert_ids, weights)
+    return y if shared is None else y + shared()
+
+
+class MoE(nn.Module):
+    """A feed-forward layer that sends each token to `top_k` of `num_experts` SwiGLU experts, and drops none.
+
+    Args:
+        dim: width of the tokens.
+        expert_dim: hidden width of one expert.
+        shared_experts: adds one always-on expert, this many times `expert_dim` wide.
+        score: "softmax" over all experts, or "sigmoid".
+        normalize: make the chosen weights sum to 1.
+        route_scale: multiplies the weights, after normalising.
+        weight_before_experts: weight each expert's input, as Llama 4 does, instead of its output.
+        groups, top_groups: choose only among the experts of the best `top_groups` of `groups` equal groups.
+        group_score: a group scores by its best two experts ("top2", DeepSeek-V3) or its best ("max", V2).
+        aux_loss, z_loss: coefficients of the balancing losses. In training mode the backward pass applies them;
+            there is nothing to add to your loss.
+        bias_rate: how far `update_balance` moves each expert's selection bias.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        expert_dim: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        shared_experts: int = 0,
+        score: str = "softmax",
+        normalize: bool = False,
+        route_scale: float = 1.0,
+        weight_before_experts: bool = False,
+        groups: int = 1,
+        top_groups: int = 1,
+        group_score: str = "top2",
+        aux_loss: float = 0.0,
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _at_least(1, dim=dim, expert_dim=expert_dim, num_experts=num_experts)
+        _at_least(0, shared_experts=shared_experts, aux_loss=aux_loss, z_loss=z_loss, bias_rate=bias_rate)
+        self.dim = dim
+        self.router = Router(
+            dim,
+            num_experts,
+            top_k,
+            score=score,
+            normalize=normalize,
+            route_scale=route_scale,
+            groups=groups,
+            top_groups=top_groups,
+            group_score=group_score,
+            device=device,
+            dtype=dtype,
+        )
+        self.experts = Experts(
+            dim, expert_dim, num_experts, weight_before_experts=weight_before_experts, device=device, dtype=dtype
+        )
+        self.shared_experts = (
+            FeedForward(dim, shared_experts * expert_dim, device=device, dtype=dtype) if shared_experts else None
+        )
+        self.balance = Balance(num_experts, aux_loss, z_loss, bias_rate, device)
+        self.dispatcher: Dispatcher = run_locally
+
+    def forward(self, x: Tensor, token_mask: Tensor | None = None) -> Tensor:
+        """[..., dim] -> [..., dim]. The last axis but one is the sequence, for the auxiliary loss.
+
+        Tokens where `token_mask` [...] is false, such as padding, are computed but take no part in balancing.
+        """
+        if x.ndim == 0 or x.shape[-1] != self.dim:
+            raise DroplessError(f"The input is {list(x.shape)}; its last axis must be dim, which is {self.dim}.")
+        if token_mask is not None and token_mask.shape != x.shape[:-1]:
+            raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
+        tokens = x.reshape(-1, self.dim)
+        expert_ids, weights, logits = self.router(tokens)
+
+        def balanced(carrier: Tensor) -> Tensor:
+            shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
+            mask = None if token_mask is None else token_mask.reshape(shape).bool()
+            return self.balance(
+                carrier, logits.unflatten(0, shape), expert_ids.unflatten(0, shape), mask, self.router.score
+            )
+
+        # Balancing rides on a tensor that has a backward pass: the small weights if they have one, else the output.
+        if self.training and weights.requires_grad:
+            weights = balanced(weights)
+        shared = None if self.shared_experts is None else functools.partial(self.shared_experts, tokens)
+        y = self.dispatcher(self.experts, tokens, expert_ids, weights, shared)
+        if self.training and y.requires_grad and not weights.requires_grad:
+            y = balanced(y)
+        return y.view(x.shape)
+
+
+def _at_least(least: int, **settings: float) -> None:
+    for name, value in settings.items():
+        if not least <= value < math.inf:
+            raise DroplessError(f"{name} is {value}; it must be at least {least}.")

@@ -1,0 +1,105 @@
+"""Score the experts for each token, choose the best and weight them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dropless.kernels.routing import choose_experts, router_logits
+from dropless.messages import DroplessError
+from dropless.moe.exact_buffers import ExactBuffers
+from dropless.moe.experts import Device, init_like_linear
+
+
+class Router(ExactBuffers):
+    """`MoE` documents the arguments."""
+
+    selection_bias: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        normalize: bool = False,
+        route_scale: float = 1.0,
+        groups: int = 1,
+        top_groups: int = 1,
+        group_score: str = "top2",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_routing(num_experts, top_k, score, groups, top_groups, group_score)
+        self.weight = nn.Parameter(torch.empty(num_experts, dim, device=device, dtype=dtype))
+        self.register_buffer("selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32))
+        self.top_k, self.score, self.normalize, self.route_scale = top_k, score, normalize, route_scale
+        self.groups, self.top_groups, self.group_score = groups, top_groups, group_score
+        # Sees each choice and returns the one to use: records a routing, or imposes a recorded one.
+        self.replay: Callable[[Tensor], Tensor] | None = None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init_like_linear(self.weight)
+        self.selection_bias.zero_()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The chosen experts [T, K], their weights [T, K] and all logits [T, E]."""
+        logits = router_logits(x, self.weight)
+        sigmoid, top2 = self.score == "sigmoid", self.group_score == "top2"
+        expert_ids = choose_experts(
+            logits.detach(), self.selection_bias, self.top_k, sigmoid, self.groups, self.top_groups, top2
+        )
+        if self.replay is not None:
+            expert_ids = self.replay(expert_ids)
+        return expert_ids, self._weigh(logits, expert_ids), logits
+
+    def _weigh(self, logits: Tensor, expert_ids: Tensor) -> Tensor:
+        chosen = _Pick.apply(logits, expert_ids)
+        if self.score == "sigmoid":
+            weights = nn.functional.logsigmoid(chosen).softmax(-1) if self.normalize else chosen.sigmoid()
+        else:
+            weights = chosen.softmax(-1) if self.normalize else (chosen - logits.logsumexp(-1, keepdim=True)).exp()
+        return weights if self.route_scale == 1 else weights * self.route_scale
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, score={self.score}, normalize={self.normalize}, route_scale={self.route_scale}"
+
+
+class _Pick(torch.autograd.Function):
+    """`gather` of distinct columns, without keeping all the logits for the backward pass as `gather` does."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor) -> Tensor:
+        ctx.save_for_backward(columns)
+        ctx.width = logits.shape[1]
+        return logits.gather(1, columns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (columns,) = ctx.saved_tensors
+        return grad.new_zeros(grad.shape[0], ctx.width).scatter_(1, columns, grad), None
+
+
+def check_routing(num_experts: int, top_k: int, score: str, groups: int, top_groups: int, group_score: str) -> None:
+    if score not in ("softmax", "sigmoid"):
+        raise DroplessError(f"score is {score!r}; use 'softmax' or 'sigmoid'.")
+    if group_score not in ("top2", "max"):
+        raise DroplessError(f"group_score is {group_score!r}; use 'top2' or 'max'.")
+    if not 1 <= top_k <= num_experts:
+        raise DroplessError(f"top_k is {top_k}; it must be from 1 to num_experts, which is {num_experts}.")
+    if groups < 1 or num_experts % groups:
+        raise DroplessError(f"groups is {groups}; it must divide num_experts, which is {num_experts}.")
+    if not 1 <= top_groups <= groups:
+        raise DroplessError(f"top_groups is {top_groups}; it must be from 1 to groups, which is {groups}.")
+    per_group = num_experts // groups
+    if top_k > top_groups * per_group:
+        raise DroplessError(
+            f"top_k is {top_k}, but top_groups={top_groups} groups of {per_group} hold only "
+            f"{top_groups * per_group} experts; raise top_groups or lower top_k."
+        )
+    if top_groups < groups and group_score == "top2" and per_group < 2:
+        raise DroplessError("group_score is 'top2', but each group has one expert; use 'max' or fewer groups.")
