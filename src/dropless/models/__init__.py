@@ -1,0 +1,1 @@
+"""One Transformer built from one ModelConfig, its flavours, and its Hugging Face names."""

@@ -1,0 +1,116 @@
+"""Grouped-query and latent attention. Heads are [B, S, H, d] throughout."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dropless.kernels.attention import attend
+from dropless.models.config import ModelConfig
+from dropless.models.positions import AttentionInputs
+from dropless.models.rope import rotate, softmax_scale
+
+# DeepSeek's norms of the two latents keep this value whatever the config's other norms use.
+_LATENT_NORM_EPS = 1e-6
+
+
+class Attention(nn.Module):
+    """What both kinds do once they have their heads. No projection has a bias.
+
+    Seams: `n_heads` and `n_kv_heads` say how many heads the weights hold here, and `gather_keys` turns this
+    rank's keys and values into those of the whole sequence, in order.
+    """
+
+    def __init__(self, config: ModelConfig, uses_rope: bool) -> None:
+        super().__init__()
+        self.n_heads, self.n_kv_heads = config.n_heads, config.kv_heads
+        self.uses_rope, self.interleaved = uses_rope, config.rope_interleaved
+        self.scale = softmax_scale(config)
+        self.gather_keys: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        self.out = nn.Linear(config.n_heads * config.v_dim, config.dim, bias=False)
+
+    def heads(self, x: Tensor, inputs: AttentionInputs) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
+        q, k, v = self.heads(x, inputs)
+        if self.gather_keys is not None:
+            k, v = self.gather_keys(k, v)
+        if inputs.cache is not None:
+            k, v = inputs.cache.extend(self, k, v)
+        mask = inputs.chunk_mask if self.uses_rope else inputs.mask
+        return self.out(attend(q, k, v, mask, self.scale, fixed_shapes=inputs.cache is None).flatten(2))
+
+    def rotate(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
+        return rotate(x, inputs.cos, inputs.sin, self.interleaved)
+
+
+class GroupedQueryAttention(Attention):
+    """The rows of `qkv` are all queries, then all keys, then all values.
+
+    Seam: where the heads are split, `mean_over_heads` averages a statistic of the local ones over the ranks.
+    """
+
+    def __init__(self, config: ModelConfig, uses_rope: bool) -> None:
+        super().__init__(config, uses_rope)
+        self.head_dim, self.qk_norm = config.qk_dim, config.qk_norm
+        self.eps, self.clip = config.norm_eps, config.clip_qkv
+        self.mean_over_heads: Callable[[Tensor], Tensor] | None = None
+        self.qkv = nn.Linear(config.dim, (self.n_heads + 2 * self.n_kv_heads) * self.head_dim, bias=False)
+        if self.qk_norm in ("head", "all"):
+            whole = self.qk_norm == "all"
+            self.q_norm = nn.RMSNorm(self.head_dim * (self.n_heads if whole else 1), self.eps)
+            self.k_norm = nn.RMSNorm(self.head_dim * (self.n_kv_heads if whole else 1), self.eps)
+
+    def heads(self, x: Tensor, inputs: AttentionInputs) -> tuple[Tensor, Tensor, Tensor]:
+        qkv = self.qkv(x).unflatten(-1, (-1, self.head_dim))
+        q, k, v = qkv.split([self.n_heads, self.n_kv_heads, self.n_kv_heads], dim=2)
+        if self.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        elif self.qk_norm == "all":
+            q, k = self._norm_all_heads(q, self.q_norm.weight), self._norm_all_heads(k, self.k_norm.weight)
+        elif self.qk_norm == "unit" and self.uses_rope:
+            q, k = (F.rms_norm(part, (self.head_dim,), eps=self.eps) for part in (q, k))
+        if self.clip:
+            q, k, v = (part.clamp(-self.clip, self.clip) for part in (q, k, v))
+        if self.uses_rope:
+            q, k = self.rotate(q, inputs), self.rotate(k, inputs)
+        elif inputs.temperature is not None:
+            q = (q * inputs.temperature).to(q.dtype)
+        # Under autocast the norms return fp32.
+        return q.to(v.dtype), k.to(v.dtype), v
+
+    def _norm_all_heads(self, x: Tensor, weight: Tensor) -> Tensor:
+        mean_square = x.float().square().mean((2, 3), keepdim=True)
+        if self.mean_over_heads is not None:
+            mean_square = self.mean_over_heads(mean_square)
+        return (x * torch.rsqrt(mean_square + self.eps) * weight.view(-1, self.head_dim)).to(x.dtype)
+
+
+class LatentAttention(Attention):
+    """DeepSeek's: heads are expanded from a low-rank latent, and all share one rotated key.
+
+    The rows of `q_up` and `kv_up` go head by head. Without a query rank, `q_up` reads x itself.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, uses_rope=True)
+        self.q_rank, self.kv_rank = config.q_lora_rank, config.kv_lora_rank
+        self.plain_dim, self.rope_dim, self.v_dim = config.qk_nope_head_dim, config.rope_dim, config.v_dim
+        if self.q_rank:
+            self.q_down = nn.Linear(config.dim, self.q_rank, bias=False)
+            self.q_norm = nn.RMSNorm(self.q_rank, _LATENT_NORM_EPS)
+        self.q_up = nn.Linear(self.q_rank or config.dim, self.n_heads * config.qk_dim, bias=False)
+        self.kv_down = nn.Linear(config.dim, self.kv_rank + self.rope_dim, bias=False)
+        self.kv_norm = nn.RMSNorm(self.kv_rank, _LATENT_NORM_EPS)
+        self.kv_up = nn.Linear(self.kv_rank, self.n_heads * (self.plain_dim + self.v_dim), bias=False)
+
+    def heads(self, x: Tensor, inputs: AttentionInputs) -> tuple[Tensor, Tensor, Tensor]:
+        q = self.q_up(self.q_norm(self.q_down(x)) if self.q_rank else x).unflatten(-1, (self.n_heads, -1))
+        q_plain, q_rope = q.split([self.plain_dim, self.rope_dim], dim=-1)
+        latent, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], dim=-1)
+        kv = self.kv_up(self.kv_norm(latent)).unflatten(-1, (self.n_heads, -1))
+        k_plain, v = kv.split([self.plain_dim, self.v_dim], dim=-1)
+        k_rope = self.rotate(k_rope[:, :, None], inputs).expand(-1, -1, self.n_heads, -1)
+        return torch.cat([q_plain, self.rotate(q_rope, inputs)], -1), torch.cat([k_plain, k_rope], -1), v

@@ -1,0 +1,11 @@
+"""A box is a rectangular part of a tensor: a slice for each leading dimension."""
+
+Box = tuple[slice, ...]
+
+
+def box_ranges(shape: tuple[int, ...], box: Box) -> list[range]:
+    """The indices that `box` covers in each dimension of a tensor of `shape`."""
+    whole = [slice(None)] * (len(shape) - len(box))
+    ranges = [range(size)[part] for size, part in zip(shape, [*box, *whole], strict=True)]
+    assert all(span.step == 1 for span in ranges), f"a box has no steps, but got {box}"
+    return ranges

@@ -1,0 +1,37 @@
+"""Every use of a private torch name, so that a new torch release breaks one file."""
+
+from typing import Any
+
+import torch
+
+
+def group_named(name: str) -> "torch.distributed.ProcessGroup":
+    """The process group whose `group_name` this is."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def start_all_to_all(rows: torch.Tensor, received: list[int], sent: list[int], group: str) -> torch.Tensor:
+    """Begin an uneven all-to-all. Nothing may read the result before `wait_for`."""
+    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, group)
+
+
+def wait_for(arriving: torch.Tensor) -> torch.Tensor:
+    """Make the current stream wait for the collective that fills `arriving`. Differentiable and compilable."""
+    return torch.ops._c10d_functional.wait_tensor(arriving)
+
+
+def has_symbolic_sizes(fake: Any) -> bool:
+    """Whether a fake implementation that was given this tensor may return sizes that depend on the data."""
+    return getattr(getattr(fake, "fake_mode", None), "shape_env", None) is not None
+
+
+def many_compiled_variants() -> Any:
+    """A context in which one function may compile once for each kind of block, in training and in validation."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail if the one-element `condition` is false, without waiting for a GPU."""
+    torch._assert_async(condition, message)
