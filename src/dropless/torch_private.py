@@ -35,3 +35,13 @@ def many_compiled_variants() -> Any:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail if the one-element `condition` is false, without waiting for a GPU."""
     torch._assert_async(condition, message)
+
+
+def record_memory_history() -> None:
+    """Start to note where each GPU allocation is made."""
+    torch.cuda.memory._record_memory_history(max_entries=100_000)
+
+
+def dump_memory_snapshot(path: str) -> None:
+    """Write what `record_memory_history` has noted, for pytorch.org/memory_viz."""
+    torch.cuda.memory._dump_snapshot(path)

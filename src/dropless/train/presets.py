@@ -69,6 +69,6 @@ PRESETS: dict[str, Preset] = {
     "qwen3_0.6b": _preset("qwen3", "0.6B", batch=4, seq_len=4096, steps=10, lr=3e-4, warmup=2) | _EVERY_STEP,
     "qwen3_1.7b": _preset("qwen3", "1.7B", batch=4, seq_len=4096, steps=100, lr=8e-4, warmup=20),
     "qwen3_32b": _preset("qwen3", "32B", batch=2, seq_len=4096, steps=3000, lr=8e-4, warmup=600),
-    "mixtral_8x7b": _preset("mixtral", "8x7b", batch=2, seq_len=4096, steps=3000, lr=3e-4, warmup=600),
-    "olmoe_1b_7b": _preset("olmoe", "1b_7b", batch=4, seq_len=4096, steps=3000, lr=4e-4, warmup=600),
+    "mixtral_8x7b": _preset("mixtral", "8x7B", batch=2, seq_len=4096, steps=3000, lr=3e-4, warmup=600),
+    "olmoe_1b_7b": _preset("olmoe", "1B-7B", batch=4, seq_len=4096, steps=3000, lr=4e-4, warmup=600),
 }

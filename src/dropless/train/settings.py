@@ -1,0 +1,163 @@
+"""The boundary between what users write and `Config`: raw values in, validated; TOML out."""
+
+import dataclasses
+import difflib
+import json
+import math
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from dropless.messages import DroplessError
+from dropless.models.config import ModelConfig
+from dropless.train.arguments import read_toml
+from dropless.train.config import FORMAT_VERSION, SECTIONS, SETTINGS, Config
+from dropless.train.presets import PRESETS
+
+# `model.KEY` overrides the flavour's field of that name, unless the field has a setting of its own.
+MODEL_OVERRIDES: dict[str, Any] = {
+    f"model.{name}": kind
+    for name, kind in typing.get_type_hints(ModelConfig).items()
+    if f"model.{name}" not in SETTINGS and f"balance.{name}" not in SETTINGS
+}
+
+_NAMES_A_MODEL = ("model.name", "model.flavor", "model.from_pretrained")
+
+
+def build_config(given: Mapping[str, Any]) -> Config:
+    """Settings from raw values under dotted keys, over those of `given["preset"]`, over the defaults."""
+    values = dict(given)
+    preset = values.pop("preset", None)
+    if preset is None and not any(key in values for key in _NAMES_A_MODEL):
+        preset = "demo"
+    base = Config() if preset is None else with_settings(Config(), _preset(str(preset)))
+    return dataclasses.replace(with_settings(base, values), given=frozenset(values))
+
+
+def read_config(path: Path) -> Config:
+    """The settings in a TOML file, such as a run's own `config.toml`."""
+    return build_config(read_toml(path))
+
+
+def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy of `config` with these raw values, validated."""
+    changes: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+    overrides = dict(config.model.overrides)
+    for key, raw in values.items():
+        section, _, name = key.partition(".")
+        if key in SETTINGS:
+            changes[section][name] = convert_value(key, raw, SETTINGS[key].type, **SETTINGS[key].metadata["bounds"])
+        elif key in MODEL_OVERRIDES:
+            overrides[name] = convert_value(key, raw, MODEL_OVERRIDES[key])
+        else:
+            raise DroplessError(f"There is no setting {key[:100]}. {_nearest_setting(key[:100])}")
+    changes["model"]["overrides"] = overrides
+    sections = {name: dataclasses.replace(getattr(config, name), **changes[name]) for name in SECTIONS}
+    return dataclasses.replace(config, **sections)
+
+
+def convert_value(key: str, raw: Any, kind: Any, **bounds: Any) -> Any:
+    """`raw`, from a flag or a TOML file, as a `kind` within `bounds`."""
+    options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+    choices = [choice for option in options if typing.get_origin(option) is Literal for choice in option.__args__]
+    value = raw
+    if isinstance(raw, bool) and bool not in options:
+        raise DroplessError(f"{key} needs a value{': ' + ', '.join(map(str, choices)) if choices else ''}.")
+    if isinstance(raw, str):
+        word = raw.strip().lower()
+        if spelled := [choice for choice in choices if str(choice).lower() == word]:
+            return spelled[0]
+        if types.NoneType in options and word in ("", "none"):
+            return None
+        if int in options and "e" in word:
+            value = _number_or_text(raw)  # 1e4 steps
+    if any(typing.get_origin(option) in (tuple, list) for option in options) and str not in options:
+        value = _items(raw)
+    elif str in options and int not in options and isinstance(raw, int | float):
+        value = str(raw)
+
+    try:
+        value = pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**bounds)]).validate_python(value)
+    except pydantic.ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "it").partition(", unable to")[0]
+        raise DroplessError(f"{key} is {_shown(raw)}, but {reason[:1].lower()}{reason[1:]}.") from None
+    if isinstance(value, float) and not math.isfinite(value) and (key, value) != ("training.max_norm", math.inf):
+        raise DroplessError(f"{key} is {_shown(raw)}, but it should be a finite number.")
+    if bounds.get("ge") == -1 and value == 0 and key != "checkpoint.load_step":
+        raise DroplessError(f"{key} is 0, but it should be positive, or -1.")
+    return value
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Every setting under its dotted key."""
+    values = {key: getattr(getattr(config, key.partition(".")[0]), field.name) for key, field in SETTINGS.items()}
+    return values | {f"model.{name}": value for name, value in config.model.overrides.items()}
+
+
+def to_toml(config: Config) -> str:
+    """A file that `read_config` turns back into `config`."""
+    values = flatten(config)
+    lines = [f"format_version = {FORMAT_VERSION}"]
+    for section in SECTIONS:
+        lines += ["", f"[{section}]"]
+        lines += [
+            f"{key.partition('.')[2]} = {toml_value(value)}"
+            for key, value in values.items()
+            if key.startswith(f"{section}.")
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def toml_value(value: Any) -> str:
+    if value is None:
+        return '""'
+    if isinstance(value, bool | str):  # JSON's escapes are TOML's, but for DEL
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return repr(value)
+
+
+def _preset(name: str) -> Mapping[str, Any]:
+    spelled = name.lower().replace("-", "_")
+    if spelled not in PRESETS:
+        raise DroplessError(
+            f"There is no preset {name[:100]!r}. {_did_you_mean(spelled[:100], PRESETS)}"
+            f"Give a .toml file, or one of: {', '.join(PRESETS)}."
+        )
+    return PRESETS[spelled]
+
+
+def _nearest_setting(key: str) -> str:
+    keys = [*SETTINGS, *MODEL_OVERRIDES]
+    in_another_section = [known for known in keys if known.partition(".")[2] == key.rpartition(".")[2]]
+    if in_another_section:
+        return _did_you_mean(key, in_another_section, cutoff=0).rstrip()
+    return _did_you_mean(key, keys).rstrip() or "`dropless train --help` lists them."
+
+
+def _did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    return "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(word, list(known), 1, cutoff))
+
+
+def _items(raw: Any) -> Any:
+    """A flag gives a list as several words, or as one with commas."""
+    if not isinstance(raw, str):
+        return raw
+    return [item.strip() for item in raw.split(",") if item.strip()]
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _shown(raw: Any) -> str:
+    text = repr(raw)
+    return text if len(text) <= 80 else text[:77] + "..."
