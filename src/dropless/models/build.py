@@ -28,8 +28,6 @@ def model_from(
     with torch.device("meta"):
         model = Transformer(config)
     model.to(dtype).to_empty(device=device)
-    for buffer in model.buffers():
-        buffer.zero_()
     for name, tensor in model.state_dict().items():
         tensor.copy_(values(name, tuple(tensor.shape)))
     return model
