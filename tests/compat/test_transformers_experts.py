@@ -1,0 +1,146 @@
+"""transformers' models with our experts, against the same models with their own."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import dropless.compat.transformers  # noqa: F401
+from dropless.messages import DroplessError
+from tests.sparse.cases import assert_near
+
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 40},
+    "olmoe": {"num_experts": 4},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 16,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "gpt_oss": {"num_local_experts": 4},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 24},
+    "llama": {},
+}
+
+
+def build(family, implementation, **changes):
+    config = AutoConfig.for_model(family, **(COMMON | FAMILIES[family] | changes))
+    return AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+
+
+def logits_and_gradients(model, tokens):
+    model.zero_grad()
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    return {"logits": output.logits} | {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def experts_of(model):
+    return model.model.layers[-1].mlp.experts
+
+
+@pytest.mark.parametrize(
+    ("family", "activation"),
+    [
+        *((family, "silu") for family in ("mixtral", "qwen3_moe", "olmoe", "deepseek_v3")),
+        *(("mixtral", name) for name in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "swish")),
+    ],
+)
+def test_logits_and_gradients_are_transformers_own(family, activation):
+    model, tokens = build(family, "eager", hidden_act=activation), torch.randint(64, (2, 9))
+    expected = logits_and_gradients(model, tokens)
+    model.set_experts_implementation("dropless")
+    for name, result in logits_and_gradients(model, tokens).items():
+        assert_near(result, expected[name], torch.float32)
+
+
+def test_a_loaded_model_runs_our_kernels_on_its_own_weights_and_generates(tmp_path):
+    original, prompt = build("mixtral", "eager").eval(), torch.tensor([[1, 5, 9]])
+    original.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="dropless")
+    assert torch.equal(*(m.generate(prompt, max_new_tokens=4, do_sample=False) for m in (model, original)))
+
+    experts = experts_of(model)
+    y = experts(torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.rand(3, 2))
+    assert "dropless" in y.grad_fn.name()
+    saved = {tensor.data_ptr() for tensor in y.grad_fn.saved_tensors}
+    assert {experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()} <= saved
+
+
+def test_pairs_that_belong_to_another_rank_are_skipped():
+    experts, x, weights = experts_of(build("mixtral", "dropless")), torch.randn(3, 32), torch.rand(3, 2)
+    ids = torch.tensor([[0, 4], [4, 4], [3, 1]])
+    torch.testing.assert_close(experts(x, ids, weights), experts(x, ids % 4, weights * (ids < 4)))
+
+
+def test_the_experts_compile_as_one_graph():
+    experts, inputs = (
+        experts_of(build("olmoe", "dropless")),
+        (torch.randn(3, 32), torch.randint(4, (3, 2)), torch.rand(3, 2)),
+    )
+    torch.testing.assert_close(torch.compile(experts, fullgraph=True, backend="aot_eager")(*inputs), experts(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("gpt_oss", {}, "GptOssExperts: its experts have biases"),
+        ("mixtral", {"hidden_act": "relu2"}, "its activation is ReLUSquaredActivation"),
+        ("llama4_text", {}, "does not let this model's experts be replaced"),
+    ],
+)
+def test_experts_that_we_cannot_run_are_refused_when_the_model_is_built(family, changes, reason):
+    with pytest.raises(DroplessError, match=reason):
+        build(family, "dropless", **changes)
+    with pytest.raises(DroplessError, match=reason):
+        build(family, "eager", **changes).set_experts_implementation("dropless")
+
+
+def test_a_gate_of_the_models_own_is_refused(monkeypatch):
+    experts_class = transformers.models.mixtral.modeling_mixtral.MixtralExperts
+    monkeypatch.setattr(experts_class, "_apply_gate", lambda self, h: h[:, ::2].clamp(max=7))
+    with pytest.raises(DroplessError, match="gating function of its own"):
+        build("mixtral", "dropless")
+
+
+def test_a_dense_model_takes_the_setting():
+    assert build("llama", "dropless")(torch.tensor([[1, 2]])).logits.shape == (1, 2, 64)
+
+
+@pytest.mark.gpu
+def test_gpu_experts_in_bf16_agree_with_transformers_in_fp32():
+    model = build("qwen3_moe", "dropless", hidden_size=256, moe_intermediate_size=128, initializer_range=0.05)
+    model, ids = model.cuda(), torch.rand(300, 4, device="cuda").topk(2).indices
+    x, weights, upstream = (torch.randn(300, width, device="cuda").bfloat16() for width in (256, 2, 256))
+
+    def run(dtype):
+        experts = experts_of(model).to(dtype)
+        inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, weights)]
+        y = experts(inputs[0], ids, inputs[1])
+        return y, *torch.autograd.grad(y, [*inputs, *experts.parameters()], upstream.to(dtype))
+
+    results = run(torch.bfloat16)
+    model.set_experts_implementation("eager")
+    for result, expected in zip(results, run(torch.float32), strict=True):
+        assert_near(result, expected, torch.bfloat16, roundings=3)
