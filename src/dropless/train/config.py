@@ -162,6 +162,16 @@ class Checkpoint:
     enable_first_step_checkpoint: bool = setting(False, "Also save after the first step, to try the storage.")
     initial_load_path: str | None = setting(None, "Another run's checkpoint to start from, if this run has none.")
     initial_load_model_only: bool = setting(True, "Take only the weights from `initial_load_path`.")
+    allow_changes: tuple[Literal["model", "data"], ...] = setting(
+        (), "Load a checkpoint although its `model` or its `data` differs from this run's."
+    )
+    exclude_from_loading: tuple[Literal["optimizer", "lr_scheduler", "dataloader"], ...] = setting(
+        (), "What starts afresh when a checkpoint is loaded: `optimizer`, `lr_scheduler`, `dataloader`."
+    )
+    last_save_model_only: bool = setting(False, "The last step's checkpoint holds only the weights.")
+    export_dtype: Literal["float16", "bfloat16", "float32"] = setting(
+        "float32", "The type of the weights in a last checkpoint that holds nothing else."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,142 @@
+"""A checkpoint's description of itself, and the checks that its files are as they were written."""
+
+import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from dropless.messages import DroplessError
+from dropless.train.checkpoint.state import OPTIMIZER, Progress
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.json"
+TOKENIZER = "tokenizer"
+
+MAX_MANIFEST_BYTES = 64 << 20
+READ_BYTES = 8 << 20
+IO_THREADS = 4
+
+# No part starts with a dot, so a name cannot lead out of the checkpoint.
+FileName = Annotated[str, pydantic.StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
+
+class DamagedCheckpoint(DroplessError):
+    """A file of a checkpoint is missing, cut short or altered."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    model: dict[str, Any]  # the fields of ModelConfig
+    data: dict[str, Any]  # what decides the samples and their order, by the setting that changes it
+    global_batch_size: int
+    files: dict[FileName, FileRecord]
+
+    def files_of(self, part: str) -> list[str]:
+        return [name for name in self.files if name.startswith(part.rstrip("/"))]
+
+    def needed_files(self, weights_only: bool) -> list[str]:
+        unread = set(self.files_of(OPTIMIZER)) if weights_only else set()
+        return sorted((self.files.keys() | {INDEX}) - unread)
+
+
+_MANIFEST_TYPE = pydantic.TypeAdapter(Manifest)
+
+
+def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> FileRecord:
+    """Write the pieces through to the disk."""
+    size = checksum = 0
+    with path.open("wb") as file:
+        for piece in pieces:
+            size += file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+    return FileRecord(size, checksum)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = {"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    write_file(folder / MANIFEST, [json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode()])
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if _size(path) > MAX_MANIFEST_BYTES:
+        raise DamagedCheckpoint(f"{path} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["format"]
+        newer = version > FORMAT_VERSION
+        if not newer and fields.pop("crc32") == _checksum(fields):
+            return _MANIFEST_TYPE.validate_python(fields)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path} is cut short or altered") from error
+    if newer:
+        raise DroplessError(
+            f"{folder} is in checkpoint format {version}, and this dropless reads formats up to {FORMAT_VERSION}. "
+            "Upgrade dropless."
+        )
+    raise DamagedCheckpoint(f"{path} is altered: its checksum does not match")
+
+
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    """Raise DamagedCheckpoint unless each of these files has the recorded size and checksum."""
+    records = {folder / name: manifest.files.get(name) for name in names}
+    for path, record in records.items():
+        if record is None:
+            raise DamagedCheckpoint(f"{path} is not in the manifest")
+        if (size := _size(path)) != record.size:
+            fault = "cut short" if size < record.size else "altered"
+            raise DamagedCheckpoint(f"{path} is {fault}: it has {size:,} bytes, not {record.size:,}")
+    with ThreadPoolExecutor(IO_THREADS) as pool:
+        for (path, record), found in zip(records.items(), pool.map(measure_file, records), strict=True):
+            if found != record:
+                raise DamagedCheckpoint(f"{path} is altered: its checksum does not match")
+
+
+def measure_file(path: Path) -> FileRecord:
+    size = checksum = 0
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(READ_BYTES):
+                size += len(piece)
+                checksum = zlib.crc32(piece, checksum)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return FileRecord(size, checksum)
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _size(path: Path) -> int:
+    try:
+        if not path.is_file():
+            raise DamagedCheckpoint(f"{path} is missing")
+        return path.stat().st_size
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> DroplessError:
+    # A wrong owner is mended in a moment; falling back would redo the training since an older checkpoint.
+    kind = DroplessError if isinstance(error, PermissionError) else DamagedCheckpoint
+    return kind(f"{path} cannot be read: {error.strerror}")

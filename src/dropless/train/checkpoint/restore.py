@@ -1,0 +1,174 @@
+"""Choose the newest sound checkpoint, refuse one of another model or other data, and load it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dropless.messages import DroplessError, notice
+from dropless.train.agreement import on_every_rank, on_first_rank, rank, world_size
+from dropless.train.checkpoint.folder import checkpoints_under, refuse_torchtitan
+from dropless.train.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_files
+from dropless.train.checkpoint.state import MODEL, OPTIMIZER, Progress, State
+from dropless.train.checkpoint.storage import BlockReader
+from dropless.train.config import Checkpoint
+
+MAX_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint whose files have been verified."""
+
+    folder: Path
+    manifest: Manifest
+    reader: BlockReader
+    weights_only: bool
+
+
+def newest_sound(folders: Iterable[Path], open_one: Callable[[Path], Source | None]) -> Source | None:
+    """The first folder that opens. Damage is named and passed over; if nothing is left, it is the error."""
+    damage = []
+    for folder in folders:
+        try:
+            source = open_one(folder)
+        except DamagedCheckpoint as fault:
+            damage.append(str(fault))
+            continue
+        if source is not None:
+            for fault_text in damage:
+                notice(f"Damaged checkpoint: {fault_text}. Using {folder} instead; nothing is deleted.")
+            return source
+    if damage:
+        raise DamagedCheckpoint(
+            f"No sound checkpoint to load: {_listed(damage, '; ')}. Nothing was deleted. Restore the files from a "
+            "copy, or start again with another --job.dump_folder."
+        )
+    return None
+
+
+def open_weights(path: Path) -> Source:
+    """The weights of a checkpoint, or of the newest sound one of a run, on this rank alone."""
+
+    def open_one(folder: Path) -> Source:
+        refuse_torchtitan(folder)
+        manifest = read_manifest(folder)
+        verify_files(folder, manifest, manifest.needed_files(weights_only=True))
+        return Source(folder, manifest, BlockReader(folder, manifest), weights_only=True)
+
+    source = newest_sound(checkpoints_under(path), open_one)
+    if source is None:
+        fault = "holds no checkpoint. A run saves them with --checkpoint.enable" if path.exists() else "does not exist"
+        raise DroplessError(f"{path} {fault}.")
+    return source
+
+
+def find_source(root: Path, own: dict[int, Path], settings: Checkpoint, run: Manifest, steps: int) -> Source | None:
+    """The run's own checkpoint, else that of `initial_load_path`, else None. The ranks share out the verifying."""
+    folders, weights_only = list(own.values()), False
+    if not own and settings.initial_load_path:
+        folders = on_first_rank(lambda: _initial_folders(Path(settings.initial_load_path or "").expanduser()))
+        weights_only = settings.initial_load_model_only
+    elif settings.load_step >= 0:
+        if settings.load_step not in own:
+            saved = f"steps {_listed(map(str, own))}" if own else "none"
+            raise DroplessError(f"checkpoint.load_step is {settings.load_step}, but {root} holds {saved}.")
+        folders = [own[settings.load_step]]
+
+    def open_one(folder: Path) -> Source | None:
+        manifest = on_first_rank(lambda: read_manifest(folder))
+        _refuse_differences(folder, manifest, run, settings, weights_only)
+        needs_optimizer = not weights_only and "optimizer" not in settings.exclude_from_loading
+        if needs_optimizer and manifest.progress.step < steps and not manifest.files_of(OPTIMIZER):
+            notice(f"{folder} holds only weights (checkpoint.last_save_model_only), so the run cannot go on from it.")
+            return None
+        names = manifest.needed_files(weights_only)
+        on_every_rank(lambda: verify_files(folder, manifest, names[rank() :: world_size()]))
+        return Source(folder, manifest, BlockReader(folder, manifest), weights_only)
+
+    source = newest_sound(folders, open_one)
+    if source is None and folders:
+        raise DroplessError(
+            f"{folders[0]} holds only weights, and there is no whole checkpoint before it. To go on from them with a "
+            "new optimizer, add --checkpoint.exclude_from_loading optimizer."
+        )
+    if source and not weights_only and source.manifest.global_batch_size != run.global_batch_size:
+        before = source.manifest.global_batch_size
+        notice(
+            f"The global batch was {before} sequences and is now {run.global_batch_size}. No sample is repeated or "
+            f"skipped, but to go on exactly as before, set --training.global_batch_size {before}."
+        )
+    return source
+
+
+def restore(source: Source, state: State, settings: Checkpoint) -> Progress:
+    excluded = settings.exclude_from_loading
+    with_optimizer = not source.weights_only and "optimizer" not in excluded and source.manifest.files_of(OPTIMIZER)
+    wanted = {name: share for name, share in state.items() if with_optimizer or name.startswith(MODEL)}
+    stored = source.reader.tensors
+    found = {name: share for name, share in wanted.items() if name in stored and stored[name].shape == share.shape}
+    absent = sorted(set().union(*on_every_rank(lambda: wanted.keys() - found.keys())))
+    if weights := [name.removeprefix(MODEL) for name in absent if name.startswith(MODEL)]:
+        lack = f"{source.folder} has no weights of this model's shapes for {_listed(weights)}"
+        if "model" not in settings.allow_changes:
+            raise DroplessError(f"{lack}. To let them start afresh, add --checkpoint.allow_changes model.")
+        notice(f"{lack}. They start afresh.")
+    elif absent:
+        names = sorted({name.rpartition("/")[2] for name in absent})
+        notice(f"{source.folder} has no optimizer state for {_listed(names)}, which were frozen. It starts at zero.")
+    on_every_rank(lambda: source.reader.load(found))
+    if source.weights_only:
+        return Progress()
+    progress = source.manifest.progress
+    return dataclasses.replace(
+        progress,
+        samples=0 if "dataloader" in excluded else progress.samples,
+        optimizer_steps=0 if "optimizer" in excluded else progress.optimizer_steps,
+        schedule_start=progress.step if "lr_scheduler" in excluded else progress.schedule_start,
+    )
+
+
+def _initial_folders(path: Path) -> list[Path]:
+    if (path / "config.json").is_file():
+        raise DroplessError(
+            f"checkpoint.initial_load_path, {path}, is a Hugging Face model. Use --model.from_pretrained."
+        )
+    folders = checkpoints_under(path)
+    if not folders:
+        raise DroplessError(f"checkpoint.initial_load_path is {path}, where there is no checkpoint.")
+    for folder in folders:
+        refuse_torchtitan(folder)
+    return folders
+
+
+def _refuse_differences(folder: Path, saved: Manifest, run: Manifest, settings: Checkpoint, weights_only: bool) -> None:
+    differences = {"model": _differences(saved.model, run.model, "model.")}
+    if not weights_only and "dataloader" not in settings.exclude_from_loading:
+        differences["data"] = _differences(saved.data, run.data)
+    if not (kinds := [kind for kind, found in differences.items() if found]):
+        return
+    text = _listed((line for kind in kinds for line in differences[kind]), "; ")
+    if set(kinds) - set(settings.allow_changes):
+        raise DroplessError(
+            f"{folder} was saved with different {' and '.join(kinds)} settings: {text}. Put them back, choose another "
+            f"--job.dump_folder, or load it all the same with --checkpoint.allow_changes {','.join(kinds)}."
+        )
+    notice(f"Loading {folder} although {text}.")
+
+
+def _differences(saved: dict[str, Any], now: dict[str, Any], prefix: str = "") -> list[str]:
+    """A key that only one side has is no difference: a later version may record more."""
+    lines = []
+    for key in filter(saved.__contains__, now):
+        if isinstance(saved[key], dict) and isinstance(now[key], dict) and saved[key].keys() == now[key].keys():
+            lines += _differences(saved[key], now[key], f"{prefix}{key}.")
+        elif saved[key] != now[key]:
+            lines.append(f"{prefix}{key} was {saved[key]!r:.200} and is now {now[key]!r:.200}")
+    return lines
+
+
+def _listed(items: Iterable[str], separator: str = ", ") -> str:
+    every = list(items)
+    rest = f"{separator}and {len(every) - MAX_LISTED} more" if len(every) > MAX_LISTED else ""
+    return separator.join(every[:MAX_LISTED]) + rest
