@@ -1,0 +1,15 @@
+"""Training data: (seed, corpus, global sample index) -> sample. Nothing here knows of ranks."""
+
+from dropless.data.batches import IGNORE_LABEL, Batch, TrainingData, Validation, ValidationData, open_data
+from dropless.data.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "IGNORE_LABEL",
+    "Batch",
+    "Tokenizer",
+    "TrainingData",
+    "Validation",
+    "ValidationData",
+    "load_tokenizer",
+    "open_data",
+]

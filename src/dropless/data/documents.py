@@ -1,0 +1,114 @@
+"""From files of any text format to clean documents."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dropless.data import decoding
+from dropless.data.chat import render_conversation
+from dropless.data.files import LocalFile, kind_of, reading
+from dropless.data.hub import HubFile
+from dropless.data.json_records import json_records
+from dropless.data.pieces import Piece, cut_document
+from dropless.data.tables import column_key, matching_columns, no_column, parquet_records, table_records
+from dropless.data.tokenizer import Tokenizer
+from dropless.messages import DroplessError, notice
+
+DEFAULT_COLUMNS = ("messages", "text")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def read_documents(
+    files: Sequence[LocalFile | HubFile], text_column: str | None, tokenizer: Tokenizer
+) -> Iterator[Piece]:
+    """A text file is one document, and so is each record of the other formats."""
+    wanted = [name.strip() for name in text_column.split(",")] if text_column else DEFAULT_COLUMNS
+    for file in files:
+        with file.fetched() as path:
+            kind = _kind(path, file.name)
+            if kind == "text":
+                yield from cut_document(decoding.text_blocks(path, file.name))
+                continue
+            empty: list[str] = []
+            count = 0
+            for where, record in _records(path, file.name, kind, wanted):
+                pieces = _pieces(record, wanted, tokenizer, where)
+                if not pieces:
+                    empty, count = empty or [where], count + 1
+                yield from pieces
+            if count:
+                notice(f"Skipping {count:,} record(s) with nothing to train on; the first is {empty[0]}.")
+
+
+def _kind(path: Path, name: str) -> str:
+    with reading(name), path.open("rb") as raw:
+        if raw.read(5) == b"PAR1\x15":
+            return "parquet"
+    if kind := kind_of(name):
+        return kind
+    try:
+        first_line = next(decoding.text_blocks(path, name), "").lstrip().partition("\n")[0]
+        return "json" if isinstance(json.loads(first_line), dict) else "text"
+    except (json.JSONDecodeError, RecursionError):
+        return "text"
+
+
+def _records(path: Path, name: str, kind: str, wanted: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    if kind == "parquet":
+        yield from ((f"{name}, row {row}", record) for row, record in parquet_records(path, name, wanted))
+    elif kind == "table":
+        yield from ((f"{name}, line {line}", record) for line, record in table_records(path, name, wanted))
+    else:
+        for line, record in json_records(decoding.text_blocks(path, name), name):
+            where = f"{name}, line {line}"
+            if inner := _wrapped(record, wanted, where):
+                yield from ((f"{where}, record {number}", item) for number, item in enumerate(inner, start=1))
+            else:
+                yield where, record
+
+
+def _wrapped(record: Any, wanted: Sequence[str], where: str) -> list[Any] | None:
+    """The records of an export like {"version": 1, "data": [{"text": ...}, ...]}."""
+    if not isinstance(record, dict) or matching_columns(list(record), wanted, where):
+        return None
+    lists = [value for value in record.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    return lists[0] if len(lists) == 1 and matching_columns(list(lists[0][0]), wanted, where) else None
+
+
+def _pieces(record: Any, wanted: Sequence[str], tokenizer: Tokenizer, where: str) -> list[Piece]:
+    if isinstance(record, str):
+        record = {wanted[-1]: record}
+    if not isinstance(record, dict):
+        raise DroplessError(f'{where}: a record must be an object like {{"text": "..."}}, not {repr(record)[:40]}.')
+    if not (columns := matching_columns(list(record), wanted, where)):
+        raise no_column(where, wanted, list(record))
+    column = next((column for column in columns if record[column] not in (None, "", [])), None)
+    if column is None:
+        return []
+    value = record[column]
+    if isinstance(value, str) and column_key(column) == "messages":  # as a table's cell holds them
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise DroplessError(f"{where}: {column!r} must be a JSON list of messages: {error}") from error
+    if isinstance(value, list):
+        text, spans = render_conversation(value, tokenizer, where)
+        return [Piece(_checked(text, where), True, True, spans)] if spans else []
+    if not isinstance(value, str):
+        raise DroplessError(f"{where}: {column!r} must be text or a list of messages, not {repr(value)[:40]}.")
+    if "\r" in value:
+        value = value.replace("\r\n", "\n").replace("\r", "\n")
+    return list(cut_document([_checked(value, where).lstrip("\ufeff")]))
+
+
+def _checked(text: str, where: str) -> str:
+    if len(text) > decoding.MOST_RECORD_CHARACTERS:
+        raise decoding.too_long(where)
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Scraped JSON often has an emoji cut in half.
+        notice(f"{where.rpartition(', line')[0]} has halves of surrogate pairs, which are read as U+FFFD.")
+        return _SURROGATE.sub("\ufffd", text)
+    return text

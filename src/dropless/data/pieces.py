@@ -1,0 +1,42 @@
+"""Documents are tokenised in pieces of bounded size, so that one huge file takes little memory and every core."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+PIECE_CHARACTERS = 1 << 14
+
+# No tokenizer in common use joins a word to the next, and few join a line to the next.
+_CUTS = [re.compile(r"(?s).*[^\W_](?= [^\W_])"), re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\w(?=[^\w\n'])")]
+
+
+class Piece(NamedTuple):
+    text: str
+    first: bool  # of its document
+    last: bool
+    trained: list[tuple[int, int]] | None = None  # For a conversation: the spans of text that the assistant wrote.
+
+
+def cut_document(blocks: Iterable[str]) -> Iterator[Piece]:
+    """The pieces of one document, less the line breaks at its ends. They do not depend on where the blocks end."""
+    text, first = "", True
+    for block in blocks:
+        text += block
+        if first:
+            text = text.lstrip("\n")
+        # Line breaks at the end wait for more text, unless there are so many that they are the text.
+        at, end = 0, max(len(text.rstrip("\n")), len(text) - PIECE_CHARACTERS)
+        while end - at > PIECE_CHARACTERS:
+            cut = _cut(text, at + PIECE_CHARACTERS // 2, at + PIECE_CHARACTERS)
+            yield Piece(text[at:cut], first, False)
+            at, first = cut, False
+        text = text[at:]
+    if not first or text.strip():
+        yield Piece(text.rstrip("\n"), first, True)
+
+
+def _cut(text: str, earliest: int, latest: int) -> int:
+    for pattern in _CUTS:
+        if found := pattern.match(text, earliest, latest):
+            return found.end()
+    return latest

@@ -1,0 +1,131 @@
+"""From the name of a data set to its parts."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dropless.data import store
+from dropless.data.builtin import builtin_files, read_builtin
+from dropless.data.documents import read_documents
+from dropless.data.files import LocalFile, content_digest, find_files, is_data, kind_of
+from dropless.data.hub import HubFile, hub_files, is_hub_name
+from dropless.data.shard import Part
+from dropless.data.token_cache import TextPart
+from dropless.data.token_files import token_parts
+from dropless.data.tokenizer import ByteTokenizer, Tokenizer
+from dropless.messages import DroplessError, notice
+
+PART_BYTES = 1 << 28  # Smaller files are read together, up to this size on disk.
+
+# torchtitan's names.
+C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
+C4_TEST_FOLDER = "tests/assets/c4_test"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    parts: list[Part]
+    digest: str  # of the content
+    validation: Callable[[], list[Part]] | None = None  # if it comes with a validation split
+
+
+@dataclass(frozen=True)
+class CorpusReader:
+    tokenizer: Tokenizer
+    vocab_size: int
+    text_column: str | None
+    document_masks: bool
+
+    def open(self, name: str, path: str | None, section: str) -> Corpus:
+        """The corpus that `section`.dataset and `section`.dataset_path name."""
+        if (split := C4_SPLITS.get(name.lower())) is not None and (path or not Path(name).exists()):
+            return self._c4(path or "allenai/c4", split, section)
+        if path:
+            if name.lower() not in ("", "builtin", "c4_test", path.lower()):
+                notice(f"{section}.dataset_path is given, so {path} is read as the data set {name!r}.")
+            return self._named(path, f"{section}.dataset_path")
+        if name.lower() == "c4_test" and not Path(name).exists():
+            if Path(C4_TEST_FOLDER).is_dir():
+                return self._named(C4_TEST_FOLDER, f"{section}.dataset")
+            notice(f"c4_test is not at {C4_TEST_FOLDER}, so the built-in text stands in for it.")
+            return self._builtin(section)
+        return self._builtin(section) if name.lower() == "builtin" else self._named(name, f"{section}.dataset")
+
+    def _builtin(self, section: str) -> Corpus:
+        def parts(files: list[LocalFile]) -> list[Part]:
+            identity = ["builtin", [file.identity for file in files]]
+            return [TextPart("the built-in text", identity, lambda: read_builtin(files), self.tokenizer)]
+
+        self._check_tokenizer()
+        training, validation = builtin_files()
+        files = training if section == "training" else validation
+        return Corpus("the built-in text", parts(files), content_digest(files), lambda: parts(validation))
+
+    def _c4(self, root: str, split: str, section: str) -> Corpus:
+        def of(split: str) -> str:
+            if not Path(root).exists():
+                return f"{root}:en:{split}" if is_hub_name(root) else root
+            copies = [Path(root, folder, f"c4-{split}.*") for folder in ("en", "")]
+            return next((str(copy) for copy in copies if any(copy.parent.glob(copy.name))), root)
+
+        key = f"{section}.dataset"
+        corpus = self._named(of(split), key)
+        if of("validation") == of(split):
+            return corpus
+        return replace(corpus, validation=lambda: self._named(of("validation"), key).parts)
+
+    def _named(self, name: str, key: str) -> Corpus:
+        if name and (files := find_files(name)) is not None:
+            if not files:
+                raise DroplessError(f"{key}: {name} is empty: it holds no data files.")
+            tokens = [file for file in files if kind_of(file.name) == "tokens"]
+            parts = self._text_parts(name, [file for file in files if kind_of(file.name) != "tokens"])
+            if tokens:
+                ready, paired = token_parts(tokens, self.vocab_size, self.tokenizer, self.document_masks)
+                parts, files = parts + ready, [file for file in files if kind_of(file.name) != "tokens"] + paired
+            return Corpus(name, parts, content_digest(files))
+        if not is_hub_name(name) or is_data(name):
+            raise DroplessError(
+                f"{key} = {name!r}: there is no such file or folder. Give 'builtin', a file, a folder, a glob, "
+                "or a hub data set as owner/name."
+            )
+        remote = hub_files(name, key)
+        return Corpus(name, self._text_parts(name, remote), store.digest([file.identity for file in remote]))
+
+    def _text_parts(self, name: str, files: Sequence[LocalFile | HubFile]) -> list[Part]:
+        if files:
+            self._check_tokenizer()
+        return [
+            TextPart(
+                group[0].name if len(group) == 1 else name,
+                [[file.identity for file in group], self.text_column],
+                functools.partial(read_documents, group, self.text_column, self.tokenizer),
+                self.tokenizer,
+            )
+            for group in _groups(files)
+        ]
+
+    def _check_tokenizer(self) -> None:
+        if isinstance(self.tokenizer, ByteTokenizer):
+            notice("Text is read as bytes, with no tokenizer. Set model.hf_assets_path to use one.")
+        if self.tokenizer.vocab_size > self.vocab_size:
+            raise DroplessError(
+                f"The tokenizer ({self.tokenizer.name}) has {self.tokenizer.vocab_size:,} tokens, some of them outside "
+                f"the model's vocabulary of {self.vocab_size:,}. Set model.vocab_size to at least "
+                f"{self.tokenizer.vocab_size}, or model.hf_assets_path to the model's own tokenizer."
+            )
+
+
+def _groups(files: Sequence[LocalFile | HubFile]) -> Iterator[list[LocalFile | HubFile]]:
+    group: list[LocalFile | HubFile] = []
+    size = 0
+    for file in files:
+        if group and size + file.size > PART_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(file)
+        size += file.size
+    if group:
+        yield group

@@ -1,0 +1,118 @@
+"""CSV, TSV and Parquet, read a row at a time."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dropless.data import decoding
+from dropless.data.files import suffix_of
+from dropless.messages import DroplessError, notice
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # Never in text.
+MOST_LINES_ABOVE_HEADER = 20
+
+
+def column_key(name: str) -> str:
+    """What is left of a column's name when letter case and the spelling of spaces do not count."""
+    return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+
+
+def no_column(where: str, wanted: Sequence[str], present: Sequence[str]) -> DroplessError:
+    found = ", ".join(repr(name[:40]) for name in present[:20]) or "none"
+    return DroplessError(
+        f"{where}: there is no column {' or '.join(map(repr, wanted))}; the columns are {found}. "
+        "Set training.text_column to the one that holds the text."
+    )
+
+
+def matching_columns(present: Sequence[str], wanted: Sequence[str], where: str) -> list[str]:
+    """Those of `present` that are wanted, best first. An exact name wins over one that is spelt another way."""
+    columns = []
+    for name in wanted:
+        matches = [c for c in present if c == name] or [c for c in present if column_key(c) == column_key(name)]
+        if len(matches) > 1:
+            raise DroplessError(f"{where}: {len(matches)} columns are called {name!r}. Rename all but one.")
+        columns += matches
+    return columns
+
+
+def table_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The wanted cells of each row, with the line on which the row starts."""
+
+    def lines_from(first: int) -> Iterator[str]:
+        return itertools.islice(decoding.lines(decoding.text_blocks(path, name), name), first, None)
+
+    csv.field_size_limit(max(csv.field_size_limit(), decoding.MOST_RECORD_CHARACTERS))
+    head = list(itertools.islice(lines_from(0), MOST_LINES_ABOVE_HEADER + 1))
+    if not any(line.strip() for line in head) and not any(line.strip() for line in lines_from(0)):
+        return
+    above, delimiter, header = _find_header(head, name, wanted)
+    places = {column: header.index(column) for column in matching_columns(header, wanted, f"{name}, line {above + 1}")}
+    # A space after each of the header's delimiters is a style of writing, and is no part of the cells.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in head[above].split(delimiter)[1:])
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": spaced}
+    if delimiter == "\t" or (delimiter == NO_DELIMITER and suffix_of(name) == ".tsv"):
+        try:  # Spreadsheets quote the cells of a TSV file, and most scripts do not.
+            for _ in csv.reader(lines_from(above), **dialect):
+                pass
+        except csv.Error:
+            notice(f"{name} does not quote its cells as CSV does, so its quotation marks are read as text.")
+            dialect["quoting"] = csv.QUOTE_NONE
+    rows = csv.reader(lines_from(above + 1), **dialect)
+    while True:
+        line = above + rows.line_num + 2
+        try:
+            if (row := next(rows, None)) is None:
+                return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise decoding.too_long(f"{name}, line {line}") from error
+            raise DroplessError(
+                f"{name}, line {line}: broken row ({error}). Close each quoted cell, and double the quotes inside it."
+            ) from error
+        if not any(cell.strip() for cell in row) or (len(row) > 1 and [cell.strip() for cell in row] == header):
+            continue
+        if (len(row) < len(header) and any(header[len(row) :])) or any(cell.strip() for cell in row[len(header) :]):
+            raise DroplessError(
+                f"{name}, line {line}: the row has {len(row)} cell(s), but the header has {len(header)}. "
+                f"Put quotes around a cell that holds {delimiter!r} or a line break."
+            )
+        yield line, {column: row[place] for column, place in places.items()}
+
+
+def _find_header(head: list[str], name: str, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line that names a wanted column: how many lines are above it, its delimiter and its cells."""
+
+    def cells(line: str, delimiter: str) -> list[str]:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+    for above, line in enumerate(head):
+        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+            header = cells(line, delimiter)
+            if {column_key(cell) for cell in header} & {column_key(column) for column in wanted}:
+                if any(line.strip() and not line.lower().startswith("sep=") for line in head[:above]):
+                    notice(f"{name}: the header is on line {above + 1}, and the lines above it are skipped.")
+                return above, delimiter if len(header) > 1 else NO_DELIMITER, header
+    above, line = next(((above, line) for above, line in enumerate(head) if line.strip()), (0, ""))
+    raise no_column(f"{name}, line {above + 1}", wanted, cells(line, max(DELIMITERS, key=line.count)))
+
+
+def parquet_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The wanted cells of each row, with the row's number."""
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise DroplessError(f"Reading {name} needs pyarrow: pip install 'dropless[parquet]'.") from error
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=decoding.BLOCK_BYTES, pre_buffer=False) as file:
+            if not (columns := matching_columns(file.schema_arrow.names, wanted, name)):
+                raise no_column(name, wanted, file.schema_arrow.names)
+            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise DroplessError(f"{name} is not a whole Parquet file: {error}") from error

@@ -1,0 +1,144 @@
+"""Text becomes tokens in two stages, each done once and kept on disk.
+
+A part's files are read through and cut into shards of clean text, which is quick and finds every broken record. Each
+shard is tokenised when a run comes to need it, and its text is then deleted.
+"""
+
+import contextlib
+import itertools
+import json
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+import zstandard
+
+from dropless.data import store
+from dropless.data.pieces import Piece
+from dropless.data.progress import progress_bar
+from dropless.data.shard import Shard
+from dropless.data.tokenizer import Tokenizer
+from dropless.messages import DroplessError
+
+SHARD_CHARACTERS = 1 << 24
+BATCH_CHARACTERS = 1 << 21
+PIECE_COST = 32  # Added to each piece's length, so that very short documents cannot fill memory.
+
+# Magic, CRC-32 of the rest of the file, bytes per token, tokens, documents. Then the documents' starts (int64), the
+# tokens, and for chat data a byte per token that says whether it is predicted.
+HEADER = struct.Struct("<8sIIQQ")
+MAGIC = b"DROPTOK%d" % store.VERSION
+
+
+class TextPart:
+    def __init__(self, name: str, identity: object, read: Callable[[], Iterator[Piece]], tokenizer: Tokenizer) -> None:
+        """`identity` is a JSON value that changes whenever `read` might give other text."""
+        self._name, self._read, self._tokenizer = name, read, tokenizer
+        self._folder = store.entry(store.digest(identity, tokenizer.fingerprint, SHARD_CHARACTERS))
+        self._index = self._folder / "index.json"
+
+    def shard_count(self) -> int:
+        return store.remembered(self._index, lambda: {"source": self._name, "shards": self._cut_text()})["shards"]
+
+    def shard(self, number: int) -> Shard:
+        path = self._path(number, "tokens")
+        if (shard := _map_tokens(path)) is None:
+            with store.locked(path):
+                while (shard := _map_tokens(path)) is None:
+                    self._tokenise(number, Event())
+        return shard
+
+    def prepare(self, number: int, stop: Event) -> None:
+        path = self._path(number, "tokens")
+        with store.locked(path, wait=False) as ours:
+            if ours and not path.exists():
+                self._tokenise(number, stop)
+
+    def _path(self, number: int, kind: str) -> Path:
+        return self._folder / f"{number:05}.{kind}"
+
+    def _cut_text(self) -> int:
+        count = 0
+        with progress_bar(f"Reading {self._name}", None):
+            for pieces in _batches(self._read(), SHARD_CHARACTERS):
+                if _map_tokens(self._path(count, "tokens")) is None:
+                    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+                    store.write(self._path(count, "text"), compressor.compress(json.dumps(pieces).encode()))
+                count += 1
+        return count
+
+    def _text(self, number: int) -> list[Piece]:
+        def load() -> list[Piece]:
+            return [Piece(*piece) for piece in json.loads(zstandard.decompress(path.read_bytes()))]
+
+        path = self._path(number, "text")
+        if number >= self.shard_count():
+            raise DroplessError(f"{self._name} no longer gives the tokens that this run started with.")
+        with contextlib.suppress(OSError, zstandard.ZstdError):
+            return load()
+        with store.locked(self._index):
+            with contextlib.suppress(OSError, zstandard.ZstdError):
+                return load()
+            self._cut_text()
+            return load()
+
+    def _tokenise(self, number: int, stop: Event) -> None:
+        pieces = self._text(number)
+        dtype = np.min_scalar_type(self._tokenizer.vocab_size - 1).newbyteorder("<")
+        is_chat = any(piece.trained is not None for piece in pieces)
+        tokens, trained, lengths = [], [], []
+        label = f"Tokenising {self._name}, shard {number + 1} of {self.shard_count()}"
+        with progress_bar(label, len(pieces)) as advance:
+            for batch in _batches(pieces, BATCH_CHARACTERS):
+                if stop.is_set():
+                    return
+                ids, counts, flags = self._tokenizer.encode_pieces(batch)
+                tokens.append(ids.astype(dtype))
+                lengths.append(counts)
+                if is_chat:
+                    trained.append(flags)
+                advance(len(batch))
+        counts = np.concatenate(lengths)
+        starts = (np.cumsum(counts) - counts)[[piece.first for piece in pieces]].astype("<i8")
+        body = [starts, *tokens, *trained]
+        checksum = 0
+        for array in body:
+            checksum = zlib.crc32(array.data, checksum)
+        header = HEADER.pack(MAGIC, checksum, dtype.itemsize, int(counts.sum()), len(starts))
+        store.write(self._path(number, "tokens"), header, *body)
+        self._path(number, "text").unlink(missing_ok=True)
+
+
+def _batches(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + PIECE_COST
+        if size >= characters:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _map_tokens(path: Path) -> Shard | None:
+    """None if the file is missing or damaged."""
+    try:
+        file = np.asarray(np.memmap(path, np.uint8, mode="r"))
+        magic, checksum, width, count, documents = HEADER.unpack_from(file.data)
+    except (OSError, ValueError, struct.error):
+        return None
+    if magic != MAGIC or checksum != zlib.crc32(file[HEADER.size :].data):
+        return None
+    a, b, c = itertools.accumulate([HEADER.size, 8 * documents, width * count])
+    if len(file) not in (c, c + count):
+        return None
+    starts = file[a:b].view("<i8")
+    return Shard(
+        file[b:c].view(f"<u{width}"),
+        lambda first, end: starts[starts.searchsorted(first) : starts.searchsorted(end)],
+        file[c:].view(bool) if len(file) > c else None,
+    )

@@ -1,0 +1,163 @@
+"""Tokens that were prepared elsewhere: 1-D `.npy` files and Megatron's `.bin` and `.idx` pairs, mapped in place."""
+
+import bisect
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dropless.data import store
+from dropless.data.files import COMPRESSED, LocalFile, reading
+from dropless.data.progress import progress_bar
+from dropless.data.shard import Part, ReadyPart, Shard
+from dropless.data.tokenizer import ByteTokenizer, Tokenizer
+from dropless.messages import DroplessError, notice
+
+# Magic, version, code of the token type, sequences, entries of the document index. Then each sequence's length
+# (int32) and byte offset (int64), and each document's first sequence (int64), closed by the number of sequences.
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+SCANNED_AT_ONCE = 1 << 23
+
+
+@dataclass(frozen=True)
+class TokenArray:
+    """Where in a file its tokens lie."""
+
+    file: LocalFile
+    dtype: np.dtype
+    offset: int
+    count: int
+
+    def mapped(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        count = self.count if count is None else count
+        if count == 0:
+            return np.empty(0, self.dtype)
+        with reading(self.file.name), self.file.fetched() as path:
+            return np.asarray(np.memmap(path, self.dtype, "r", self.offset + first * self.dtype.itemsize, (count,)))
+
+
+def token_parts(
+    files: Sequence[LocalFile], vocab_size: int, tokenizer: Tokenizer, document_masks: bool
+) -> tuple[list[Part], list[LocalFile]]:
+    """A part for each array, checked against the vocabulary, and all the files that they use."""
+    parts: list[Part] = []
+    used: dict[Path, LocalFile] = {}
+    for file in files:
+        if file.path in used:
+            continue
+        if file.path.suffix.lower() in COMPRESSED:
+            raise DroplessError(f"{file.name}: tokens are memory-mapped, so decompress the file first.")
+        if file.path.suffix.lower() == ".npy":
+            array = _npy_array(file)
+            parts.append(ReadyPart(functools.partial(_npy_shard, array, tokenizer.eos_id)))
+            if document_masks and (tokenizer.eos_id is None or isinstance(tokenizer, ByteTokenizer)):
+                ends = "nowhere" if tokenizer.eos_id is None else "at token 0"
+                notice(f"Documents in .npy files end {ends}. Set model.hf_assets_path to end them at its eos_token.")
+        else:
+            index = _sibling(file, ".idx")
+            array = _megatron_array(_sibling(file, ".bin"), index)
+            parts.append(ReadyPart(functools.partial(_megatron_shard, array, index.path)))
+            used[index.path] = index
+        used[array.file.path] = array.file
+        _check_vocabulary(array, vocab_size)
+    return parts, list(used.values())
+
+
+def _npy_array(file: LocalFile) -> TokenArray:
+    with reading(file.name):
+        try:
+            array = np.lib.format.open_memmap(file.path, mode="r")  # Never unpickles.
+        except (ValueError, OverflowError, SyntaxError) as error:
+            raise DroplessError(f"{file.name} is not a whole .npy file of integers: {error}") from error
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise DroplessError(
+            f"{file.name} holds {array.dtype} of shape {array.shape}, but tokens must be a 1-D array of integers. "
+            "Save array.reshape(-1).astype('uint32')."
+        )
+    return TokenArray(file, array.dtype, array.offset, len(array))
+
+
+def _npy_shard(array: TokenArray, eos_id: int | None) -> Shard:
+    tokens = array.mapped()
+
+    def starts(first: int, end: int) -> np.ndarray:
+        first = max(first, 1)
+        return first + np.flatnonzero(tokens[first - 1 : end - 1] == eos_id)
+
+    return Shard(tokens, starts)
+
+
+def _sibling(file: LocalFile, suffix: str) -> LocalFile:
+    for path in (file.path.with_suffix(suffix), file.path.with_suffix(suffix.upper())):
+        if path.is_file():
+            return LocalFile.at(path)
+    raise DroplessError(
+        f"{file.name} has no {file.path.with_suffix(suffix).name} beside it, as Megatron's tokens do. For bare tokens, "
+        "whose type the file does not say, save numpy.fromfile(path, dtype) as a .npy file."
+    )
+
+
+def _megatron_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    """The token type, the sequences' lengths and byte offsets, and the documents' first sequences."""
+    with reading(path), path.open("rb") as raw:
+        header = raw.read(MEGATRON_HEADER.size)
+        if len(header) < MEGATRON_HEADER.size or not header.startswith(MEGATRON_MAGIC):
+            raise DroplessError(f"{path} is not a Megatron index: it does not start with MMIDIDX.")
+        body = np.asarray(np.memmap(raw, np.uint8, "r"))[MEGATRON_HEADER.size :]
+    _, version, code, sequences, documents = MEGATRON_HEADER.unpack(header)
+    if version != 1 or code not in MEGATRON_TYPES:
+        raise DroplessError(f"{path} has version {version} and type code {code}; version 1 with integers is read.")
+    a, b, c = 4 * sequences, 12 * sequences, 12 * sequences + 8 * documents
+    if len(body) < c:
+        raise DroplessError(f"{path} is truncated: it is too short for its {sequences:,} sequences.")
+    return np.dtype(MEGATRON_TYPES[code]), body[:a].view("<i4"), body[a:b].view("<i8"), body[b:c].view("<i8")
+
+
+def _megatron_array(file: LocalFile, index: LocalFile) -> TokenArray:
+    dtype, lengths, offsets, _ = _megatron_index(index.path)
+    size = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize if len(lengths) else 0
+    if size != file.size:
+        raise DroplessError(f"{file.name} has {file.size:,} bytes, but {index.name} describes {size:,}.")
+    return TokenArray(file, dtype, 0, size // dtype.itemsize)
+
+
+def _megatron_shard(array: TokenArray, index: Path) -> Shard:
+    _, _, offsets, first_sequences = _megatron_index(index)
+
+    def start_of(sequence: int) -> int:
+        return int(offsets[sequence]) // array.dtype.itemsize if 0 <= sequence < len(offsets) else array.count
+
+    def starts(first: int, end: int) -> np.ndarray:  # numpy's own search would copy these unaligned arrays.
+        a, b = (bisect.bisect_left(first_sequences, place, key=start_of) for place in (first, end))
+        places = [start_of(sequence) for sequence in first_sequences[a:b]]
+        if not all(first <= place < end for place in places):
+            raise DroplessError(f"{index} is damaged: its documents are out of order.")
+        return np.array(places, np.int64)
+
+    return Shard(array.mapped(), starts)
+
+
+def _check_vocabulary(array: TokenArray, vocab_size: int) -> None:
+    def scan() -> list[tuple[int, int]]:
+        """The least and the greatest token, each with its place."""
+        extremes = []
+        with progress_bar(f"Checking {array.file.name}", array.count) as advance:
+            for first in range(0, array.count, SCANNED_AT_ONCE):
+                tokens = array.mapped(first, min(SCANNED_AT_ONCE, array.count - first))
+                extremes += [(int(tokens[at]), first + int(at)) for at in (tokens.argmin(), tokens.argmax())]
+                advance(len(tokens))
+        return [min(extremes), max(extremes)] if extremes else []
+
+    path = store.entry(f"ranges/{store.digest(array.file.identity, array.dtype.str)}.json")
+    for token, place in store.remembered(path, scan):
+        if not 0 <= token < vocab_size:
+            advice = "Tokens cannot be negative." if token < 0 else f"Set model.vocab_size to at least {token + 1}."
+            raise DroplessError(
+                f"{array.file.name} has the token {token} at index {place}, outside the model's vocabulary of "
+                f"{vocab_size}. {advice}"
+            )
