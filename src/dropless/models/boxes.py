@@ -1,5 +1,7 @@
 """A box is a rectangular part of a tensor: a slice for each leading dimension."""
 
+from collections.abc import Iterable
+
 Box = tuple[slice, ...]
 
 
@@ -9,3 +11,7 @@ def box_ranges(shape: tuple[int, ...], box: Box) -> list[range]:
     ranges = [range(size)[part] for size, part in zip(shape, [*box, *whole], strict=True)]
     assert all(span.step == 1 for span in ranges), f"a box has no steps, but got {box}"
     return ranges
+
+
+def box_of(ranges: Iterable[range]) -> Box:
+    return tuple(slice(span.start, span.stop) for span in ranges)

@@ -1,0 +1,161 @@
+"""Write a folder that transformers loads, holding one matrix in memory at a time."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dropless.messages import DroplessError, notice
+from dropless.models.boxes import Box, box_of
+from dropless.models.config import ModelConfig
+from dropless.models.huggingface.folder import COMPANIONS, CONFIG, INDEX, WEIGHTS
+from dropless.models.huggingface.formats import FORMAT_WITH_BIAS, config_json, export_type
+from dropless.models.huggingface.names import Piece, spellings
+from dropless.models.sizes import state_shapes
+
+Reader = Callable[[str, tuple[int, ...], Box], Tensor]
+
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+
+
+class _Entry(NamedTuple):
+    name: str  # ours
+    shape: tuple[int, ...]
+    piece: Piece
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.piece.shape) * self.dtype.itemsize
+
+
+def write_pretrained(
+    out: str | Path,
+    config: ModelConfig,
+    read: Reader,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    drop_bias: bool = False,
+    tokenizer_folder: Path | None = None,
+    shard_bytes: int = 5 * 10**9,
+) -> None:
+    """Fill the new or empty folder `out`; on failure it is left as it was.
+
+    `read(name, shape, box)` gives part of our state entry `name`. All parts of an entry are asked for in a row.
+    """
+    out = Path(out).expanduser().resolve()
+    if dtype not in _TYPE_NAMES:
+        raise DroplessError(f"cannot export as {dtype}; use bfloat16, float16 or float32")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise DroplessError(f"{out} already exists and is not an empty folder; remove it, or name another")
+    model_type = export_type(config)
+    if model_type != FORMAT_WITH_BIAS:
+        _check_no_bias(config, read, model_type, drop_bias)
+
+    existed = out.exists()  # it may be a mount point or the working directory, which cannot be replaced
+    partial = (out if existed else out.parent) / f".{out.name}.partial-{os.getpid()}"
+    try:
+        partial.mkdir(parents=True)
+        _write_weights(partial, _entries(config, model_type, dtype), read, shard_bytes)
+        type_name = str(dtype).removeprefix("torch.")
+        _write_json(partial / CONFIG, config_json(config, model_type) | {"dtype": type_name, "torch_dtype": type_name})
+        for name in COMPANIONS:
+            if tokenizer_folder is not None and (tokenizer_folder / name).is_file():
+                shutil.copyfile(tokenizer_folder / name, partial / name)
+        if existed:
+            for file in sorted(partial.iterdir(), key=lambda file: file.name == CONFIG):
+                file.rename(out / file.name)
+        else:
+            partial.rename(out)
+    except OSError as error:
+        raise DroplessError(f"cannot write {out}: {error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _check_no_bias(config: ModelConfig, read: Reader, model_type: str, drop_bias: bool) -> None:
+    names = (f"layers.{layer}.moe.router.selection_bias" for layer in config.moe_layers)
+    if not any(read(name, (config.num_experts,), (slice(0, config.num_experts),)).any() for name in names):
+        return
+    lost = f"This model has a selection bias, for which transformers' {model_type} has no place"
+    if not drop_bias:
+        raise DroplessError(
+            f"{lost}: some tokens would go to other experts. Pass --drop-bias to accept that, or train with "
+            "--balance.bias_rate 0 and an auxiliary loss."
+        )
+    notice(f"{lost}. It is dropped, so some tokens will go to other experts.")
+
+
+def _entries(config: ModelConfig, model_type: str, dtype: torch.dtype) -> Iterator[_Entry]:
+    shapes = state_shapes(config)
+    if model_type.startswith("deepseek") and not config.shared_experts:  # transformers still builds one, 0 wide
+        for layer in config.moe_layers:
+            shapes[f"layers.{layer}.moe.shared_experts.gate_up.weight"] = (0, config.dim)
+            shapes[f"layers.{layer}.moe.shared_experts.down.weight"] = (config.dim, 0)
+    for name, shape in shapes.items():
+        is_bias = name.endswith("selection_bias")
+        if not is_bias or model_type == FORMAT_WITH_BIAS:
+            for piece in spellings(config, model_type, name, shape)[0]:
+                yield _Entry(name, shape, piece, torch.float32 if is_bias else dtype)
+
+
+def _write_weights(folder: Path, entries: Iterator[_Entry], read: Reader, shard_bytes: int) -> None:
+    shards: list[list[_Entry]] = [[]]
+    filled = 0
+    for entry in entries:
+        if filled and filled + entry.size > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(entry)
+        filled += entry.size
+    if len(shards) == 1:
+        _write_shard(folder / WEIGHTS, shards[0], read)
+        return
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_shard(folder / file, shard, read)
+        places |= {entry.piece.name: file for entry in shard}
+    total = sum(entry.size for shard in shards for entry in shard)
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _write_shard(path: Path, entries: list[_Entry], read: Reader) -> None:
+    """The safetensors library wants a whole file's tensors at once; its format is a JSON header, then raw bytes."""
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for entry in entries:
+        span = [offset, offset := offset + entry.size]
+        header[entry.piece.name] = {"dtype": _TYPE_NAMES[entry.dtype], "shape": entry.piece.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for entry in entries:
+            for values in _matrices(entry, read):
+                stored = values.detach().to("cpu", entry.dtype).contiguous()
+                if entry.dtype == torch.float16 and stored.isinf().any() and not values.isinf().any():
+                    raise DroplessError(f"{entry.name} has values too large for float16; export as bfloat16")
+                file.write(stored.flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _matrices(entry: _Entry, read: Reader) -> Iterator[Tensor]:
+    """The piece's values in stored order, an expert at a time."""
+    ranges = entry.piece.ranges
+    boxes = [(slice(e, e + 1), *box_of(ranges[1:])) for e in ranges[0]] if len(ranges) == 3 else [box_of(ranges)]
+    for box in boxes if entry.size else []:
+        values = read(entry.name, entry.shape, box)
+        yield values.mT if entry.piece.transposed else values
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
