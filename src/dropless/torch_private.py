@@ -1,5 +1,6 @@
 """Every use of a private torch name, so that a new torch release breaks one file."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -25,8 +26,10 @@ def has_symbolic_sizes(fake: Any) -> bool:
     return getattr(getattr(fake, "fake_mode", None), "shape_env", None) is not None
 
 
-def many_compiled_variants() -> Any:
+def many_compiled_variants(compiling: bool) -> Any:
     """A context in which one function may compile once for each kind of block, in training and in validation."""
+    if not compiling:
+        return contextlib.nullcontext()
     import torch._dynamo
 
     return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))

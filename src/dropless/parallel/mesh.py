@@ -1,0 +1,101 @@
+"""The groups of ranks that a layout needs.
+
+Ranks are numbered as [pipeline, replicate, shard, context, tensor], tensor fastest. For the routed experts, the last
+three are cut anew as [expert shard, expert, expert tensor].
+"""
+
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from dropless.messages import DroplessError
+from dropless.parallel.layout import Layout
+
+
+class Axis(NamedTuple):
+    """This rank and those that differ from it along one direction. One that stands alone has no group."""
+
+    size: int
+    rank: int
+    group: dist.ProcessGroup | None
+
+    @property
+    def name(self) -> str:
+        """How custom ops refer to the group."""
+        assert self.group is not None
+        return self.group.group_name
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sum in place, outside autograd."""
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+
+class Storage(NamedTuple):
+    """How a parameter is spread over the ranks that compute with the same slice of it."""
+
+    size: int  # ranks that FSDP shards it over; with 1 there is no FSDP, and we keep it
+    rank: int
+    mesh: DeviceMesh | None  # [replicate, shard], or [shard] with one replica
+
+    def dim_of(self, shape: tuple[int, ...]) -> int:
+        """The dimension to shard: the first, unless it counts experts that would fall unevenly."""
+        return int(len(shape) == 3 and shape[0] % self.size > 0 and shape[1] % self.size == 0)
+
+
+class Mesh:
+    """Made by all ranks together. One process needs no process group."""
+
+    def __init__(self, layout: Layout, device_type: str) -> None:
+        started = dist.get_world_size() if dist.is_initialized() else 1
+        if layout.world_size not in (1, started):
+            raise DroplessError(f"The layout needs {layout.world_size} ranks, but {started} were started.")
+        self._world_size = layout.world_size
+        self._rank = dist.get_rank() if layout.world_size > 1 else 0
+        self._axes: dict[tuple[int, int], Axis] = {}
+        tensor, sequence = layout.tensor, layout.context * layout.tensor
+        replica, experts = layout.shard * sequence, layout.expert * layout.expert_tensor
+        stage = layout.replicate * replica
+
+        self.tensor = self._axis(1, tensor)
+        self.context = self._axis(tensor, layout.context)
+        self.sequence = self._axis(1, sequence)  # the ranks that share a sequence
+        self.expert = self._axis(1, experts)  # expert × expert tensor
+        self.replica = self._axis(1, replica)  # the ranks that hold one copy of a stage between them
+        self.replicate = self._axis(replica, layout.replicate)
+        self.stage = self._axis(1, stage)
+        self.pipeline = self._axis(stage, layout.pipeline)
+        self.world = self._axis(1, layout.world_size)
+        self.data_rank = self._rank % stage // sequence
+
+        storages = {stride: self._storage(layout, stride, device_type) for stride in sorted({tensor, 1, experts})}
+        self.dense_storage = storages[tensor]
+        self.shared_expert_storage = storages[1]
+        self.expert_storage = storages[experts]
+
+        self.pipeline_ends = None  # for a tied embedding
+        if layout.pipeline > 1:
+            pairs = [[rank, rank + layout.world_size - stage] for rank in range(stage)]
+            self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs)[0]
+
+    def _axis(self, stride: int, size: int) -> Axis:
+        if size == 1:
+            return Axis(1, 0, None)
+        if (stride, size) not in self._axes:
+            firsts = [rank for rank in range(self._world_size) if rank // stride % size == 0]
+            members = [list(range(first, first + stride * size, stride)) for first in firsts]
+            group = dist.new_subgroups_by_enumeration(members)[0]
+            self._axes[stride, size] = Axis(size, self._rank // stride % size, group)
+        return self._axes[stride, size]
+
+    def _storage(self, layout: Layout, stride: int, device_type: str) -> Storage:
+        """FSDP gets groups of its own, so that its prefetching never queues ahead of an activation."""
+        size = self.replica.size // stride
+        if size == 1:
+            return Storage(1, 0, None)
+        shape = (layout.pipeline, layout.replicate, size, stride)
+        mesh = init_device_mesh(device_type, shape, mesh_dim_names=("pipeline", "replicate", "shard", "slice"))
+        return Storage(size, self.replica.rank // stride, mesh["replicate", "shard"] if shape[1] > 1 else mesh["shard"])
