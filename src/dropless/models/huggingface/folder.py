@@ -59,3 +59,9 @@ def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DroplessError(f"cannot read {path}: it holds a {type(content).__name__}, not a JSON object")
     return content
+
+
+def end_tokens(folder: Path) -> list[int]:
+    """The tokens at which the folder's generation settings, if it has any, say to stop."""
+    ends = read_json(folder / GENERATION).get("eos_token_id") if (folder / GENERATION).is_file() else None
+    return [token for token in (ends if isinstance(ends, list) else [ends]) if isinstance(token, int)]

@@ -1,0 +1,1 @@
+"""Commands beside training: each takes plain arguments, and the command line only calls it."""
