@@ -34,7 +34,7 @@ def test_any_tiling_loads_into_any_other(shape, mode, data):
             checkpoints.save({"optimizer/w": Share(tuple(shape), draw_tiling(data, saved) + stale)}, progress_at(1))
         with open_run(Path(folder)) as checkpoints:
             checkpoints.resume({"optimizer/w": Share(tuple(shape), draw_tiling(data, loaded) + stale)})
-        index = tuple(data.draw(st.slices(size).filter(lambda side: side.step in (None, 1))) for size in shape[:2])
+        index = tuple(slice(data.draw(st.integers(0, size)), data.draw(st.integers(0, size))) for size in shape[:2])
         assert torch.equal(open_weights(Path(folder)).reader.read("optimizer/w", index), saved[index])
     assert torch.equal(loaded, saved)
     assert torch.equal(replica, saved)

@@ -70,7 +70,8 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> FileRecord:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    # Through JSON first, so that the checksum is that of the values as they are read back.
+    fields = json.loads(json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}))
     write_file(folder / MANIFEST, [json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode()])
 
 

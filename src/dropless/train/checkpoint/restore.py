@@ -4,17 +4,28 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from dropless.messages import DroplessError, notice
+from dropless.models.boxes import Box
+from dropless.models.config import ModelConfig
 from dropless.train.agreement import on_every_rank, on_first_rank, rank, world_size
 from dropless.train.checkpoint.folder import checkpoints_under, refuse_torchtitan
-from dropless.train.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_files
+from dropless.train.checkpoint.manifest import TOKENIZER, DamagedCheckpoint, Manifest, read_manifest, verify_files
 from dropless.train.checkpoint.state import MODEL, OPTIMIZER, Progress, State
 from dropless.train.checkpoint.storage import BlockReader
 from dropless.train.config import Checkpoint
 
+T = TypeVar("T")
+
 MAX_LISTED = 6
+
+# Fields of ModelConfig that steer training or generation. With other values it is still the same model.
+ADJUSTABLE = frozenset({"aux_loss", "z_loss", "bias_rate", "bos_token_id", "eos_token_ids", "max_seq_len"})
+# A new run that takes only the weights may also pack its documents in another way.
+ADJUSTABLE_IN_A_NEW_RUN = ADJUSTABLE | {"attention_mask"}
 
 
 @dataclass(frozen=True)
@@ -26,8 +37,23 @@ class Source:
     reader: BlockReader
     weights_only: bool
 
+    def model_config(self) -> ModelConfig:
+        try:
+            return ModelConfig(**self.manifest.model)
+        except TypeError as error:
+            raise DroplessError(
+                f"{self.folder} describes a model that this dropless does not know: {error}."
+            ) from error
 
-def newest_sound(folders: Iterable[Path], open_one: Callable[[Path], Source | None]) -> Source | None:
+    def read(self, name: str, shape: tuple[int, ...], box: Box = ()) -> torch.Tensor:
+        """A part of an entry of the model's state."""
+        stored = self.reader.tensors.get(MODEL + name)
+        if stored is None or stored.shape != tuple(shape):
+            raise DamagedCheckpoint(f"{self.folder} has no {name} of shape {list(shape)}, which its model needs.")
+        return self.reader.read(MODEL + name, box)
+
+
+def newest_sound(folders: Iterable[Path], open_one: Callable[[Path], T | None]) -> T | None:
     """The first folder that opens. Damage is named and passed over; if nothing is left, it is the error."""
     damage = []
     for folder in folders:
@@ -43,7 +69,7 @@ def newest_sound(folders: Iterable[Path], open_one: Callable[[Path], Source | No
     if damage:
         raise DamagedCheckpoint(
             f"No sound checkpoint to load: {_listed(damage, '; ')}. Nothing was deleted. Restore the files from a "
-            "copy, or start again with another --job.dump_folder."
+            "copy, or train afresh in another --job.dump_folder."
         )
     return None
 
@@ -51,17 +77,32 @@ def newest_sound(folders: Iterable[Path], open_one: Callable[[Path], Source | No
 def open_weights(path: Path) -> Source:
     """The weights of a checkpoint, or of the newest sound one of a run, on this rank alone."""
 
-    def open_one(folder: Path) -> Source:
-        refuse_torchtitan(folder)
-        manifest = read_manifest(folder)
+    def open_one(folder: Path, manifest: Manifest) -> Source:
         verify_files(folder, manifest, manifest.needed_files(weights_only=True))
         return Source(folder, manifest, BlockReader(folder, manifest), weights_only=True)
 
-    source = newest_sound(checkpoints_under(path), open_one)
-    if source is None:
+    return _open_newest(path, open_one)
+
+
+def tokenizer_folder(path: Path) -> Path:
+    """Where a checkpoint, or the newest of a run, keeps its tokenizer. The weights are not read."""
+
+    def open_one(folder: Path, manifest: Manifest) -> Path:
+        verify_files(folder, manifest, manifest.files_of(TOKENIZER))
+        return folder / TOKENIZER
+
+    return _open_newest(path, open_one)
+
+
+def _open_newest(path: Path, open_one: Callable[[Path, Manifest], T]) -> T:
+    folders = checkpoints_under(path)
+    for folder in folders:
+        refuse_torchtitan(folder)
+    opened = newest_sound(folders, lambda folder: open_one(folder, read_manifest(folder)))
+    if opened is None:
         fault = "holds no checkpoint. A run saves them with --checkpoint.enable" if path.exists() else "does not exist"
         raise DroplessError(f"{path} {fault}.")
-    return source
+    return opened
 
 
 def find_source(root: Path, own: dict[int, Path], settings: Checkpoint, run: Manifest, steps: int) -> Source | None:
@@ -143,7 +184,9 @@ def _initial_folders(path: Path) -> list[Path]:
 
 
 def _refuse_differences(folder: Path, saved: Manifest, run: Manifest, settings: Checkpoint, weights_only: bool) -> None:
-    differences = {"model": _differences(saved.model, run.model, "model.")}
+    adjustable = ADJUSTABLE_IN_A_NEW_RUN if weights_only else ADJUSTABLE
+    fixed = {key: value for key, value in run.model.items() if key not in adjustable}
+    differences = {"model": _differences(saved.model, fixed, "model.")}
     if not weights_only and "dataloader" not in settings.exclude_from_loading:
         differences["data"] = _differences(saved.data, run.data)
     if not (kinds := [kind for kind, found in differences.items() if found]):

@@ -1,8 +1,8 @@
 """What a checkpoint holds: tensors, under names that no layout changes, and a few counters."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,6 +46,7 @@ class Progress:
     tokens: int = 0
     optimizer_steps: int = 0  # skipped steps do not count
     schedule_start: int = 0  # the step after which the learning-rate schedule began
+    data: dict[str, Any] = field(default_factory=dict)  # what lets the reader find sample `samples` at once
 
 
 def training_state(shards: Iterable[Shard], moments: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> State:

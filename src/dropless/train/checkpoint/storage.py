@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from dropless.models.boxes import Box, box_ranges
 from dropless.train.checkpoint.manifest import (
     INDEX,
     IO_THREADS,
@@ -177,11 +178,9 @@ class BlockReader(_Plugin, dcp.StorageReader):
         except (OSError, ValueError) as error:
             raise DamagedCheckpoint(f"{self.folder} cannot be read: {error}") from error
 
-    def read(self, name: str, index: tuple[slice, ...] = ()) -> torch.Tensor:
-        """`tensor[index]`, for slices with a step of 1."""
+    def read(self, name: str, box: Box = ()) -> torch.Tensor:
         stored = self.tensors[name]
-        index += (slice(None),) * (len(stored.shape) - len(index))
-        spans = [range(size)[part] for size, part in zip(stored.shape, index, strict=True)]
+        spans = box_ranges(stored.shape, box)
         block = torch.empty([len(span) for span in spans], dtype=DTYPES[stored.dtype], device="cpu")
         self.load({name: Share(stored.shape, [Block(tuple(span.start for span in spans), block)])})
         return block
