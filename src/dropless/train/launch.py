@@ -28,6 +28,7 @@ MAX_LOCAL_RANKS = 256
 
 # Names a folder that the ranks of one `--nproc` share: they meet through a file in it, and leave a failure there.
 _FOLDER_VARIABLE = "DROPLESS_LAUNCH_FOLDER"
+_FAILURE = "failure"
 
 
 def launched_world_size() -> int | None:
@@ -83,7 +84,7 @@ def start_ranks(count: int, work: Callable[[], int]) -> int:
             for process in ranks:
                 process.start()
             with _forwarding_signals(ranks):
-                return _watch(ranks, Path(folder) / "failure")
+                return _watch(ranks, Path(folder) / _FAILURE)
         finally:
             for process in ranks:
                 if process.is_alive():
@@ -91,12 +92,23 @@ def start_ranks(count: int, work: Callable[[], int]) -> int:
                     process.join()
 
 
+@contextlib.contextmanager
+def recording_failure() -> Iterator[None]:
+    """Note a failure before any clean-up, which can make other ranks fail too. The first one noted is shown."""
+    try:
+        yield
+    except BaseException as error:
+        _record(error)
+        raise
+
+
 def show_failure(error: BaseException) -> None:
-    """Print why this process is ending, unless another rank of the node failed first."""
-    if _first_to_claim("failure"):
-        print(_describe(error), file=sys.stderr, flush=True)
+    """Print why this process is ending. Of a node's ranks, one prints the failure that came first."""
+    first = _record(error)
+    if _first_to_claim("shown"):
+        print(first, file=sys.stderr, flush=True)
     else:
-        time.sleep(1)  # the launcher ends all ranks when one exits: let the first finish printing
+        time.sleep(1)  # the launcher ends all ranks when one exits: let the other finish printing
 
 
 def abandon() -> NoReturn:
@@ -160,11 +172,7 @@ def _run_rank(rank: int, count: int, folder: str, work: Callable[[], int]) -> No
         with showing_notices():
             status = work()
     except BaseException as error:
-        if _first_to_claim("failing"):
-            Path(folder, "failing").write_text(_describe(error), errors="replace")
-            Path(folder, "failing").rename(Path(folder, "failure"))
-        else:
-            time.sleep(5)  # a consequence of the first failure, which the launcher is about to act on
+        _record(error)
         abandon()
     sys.exit(status)
 
@@ -211,6 +219,22 @@ def _watch(ranks: list[BaseProcess], failure: Path) -> int:
         if status:
             return status
     return 0
+
+
+def _record(error: BaseException) -> str:
+    """Leave this failure in the shared folder unless one is there. Returns whichever is."""
+    text, folder = _describe(error), _shared_folder()
+    if folder is None:
+        return text
+    with contextlib.suppress(OSError):
+        draft = folder / f"failure-{os.getpid()}-{time.monotonic_ns()}"
+        draft.write_text(text, errors="replace")
+        with contextlib.suppress(FileExistsError):
+            (folder / _FAILURE).hardlink_to(draft)  # whole, and only if it is the first
+        return (folder / _FAILURE).read_text()
+    if _FOLDER_VARIABLE in os.environ:  # the folder is full or gone, so the launcher will have nothing to show
+        print(text, file=sys.stderr, flush=True)
+    return text
 
 
 def _describe(error: BaseException) -> str:

@@ -1,0 +1,212 @@
+"""The `dropless` command. Each subcommand reads its arguments and calls one function, imported when it is needed."""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import typer.core
+
+from dropless import __version__
+from dropless.messages import DroplessError
+from dropless.train import launch
+from dropless.train.config import Config
+
+app = typer.Typer(
+    help="Train mixture-of-experts language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class _TakesSettings(typer.core.TyperCommand):
+    """A command whose other arguments are a preset or a file, and `--section.key` flags."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[PRESET | FILE.toml]", "[--section.key VALUE ...]", "[OPTIONS]"]
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from dropless.train.reference import settings_help
+
+        for title, rows in settings_help().items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+_settings_command = functools.partial(
+    app.command, cls=_TakesSettings, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+
+Nproc = Annotated[
+    int | None,
+    typer.Option(min=1, max=launch.MAX_LOCAL_RANKS, help="Start this many local ranks: on GPUs, shared if too few."),
+]
+
+
+def _world_size_option(help: str) -> Any:
+    return typer.Option("--world-size", "--world_size", min=1, max=2**20, help=help)
+
+
+@_settings_command()
+def train(
+    ctx: typer.Context,
+    nproc: Nproc = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "--dry_run", help="Check the settings and print the job as JSON.")
+    ] = False,
+    world_size: Annotated[int | None, _world_size_option("The ranks that --dry-run checks for.")] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="With --dry-run: run one step on fake tensors.")] = False,
+) -> None:
+    """Train a model. With no arguments, a small demo on built-in text."""
+    from dropless.train.job import describe, resolve
+
+    if not dry_run and (world_size is not None or trace):
+        raise DroplessError("--world-size and --trace go with --dry-run. To start ranks, use --nproc or torchrun.")
+    job = resolve(_config(ctx.args), world_size or _world_size(nproc))
+    if not dry_run:
+        from dropless.train.run import train
+
+        _on_every_rank(functools.partial(train, job), job.config, nproc)
+    elif os.environ.get("RANK", "0") == "0":
+        summary = describe(job)
+        if trace:
+            from dropless.tools.trace import trace_step
+
+            summary |= trace_step(job)
+        print(json.dumps(summary))
+
+
+@_settings_command()
+def verify(ctx: typer.Context, nproc: Nproc = None) -> None:
+    """Check that a parallel layout computes what one process does. Takes the arguments of train."""
+    from dropless.tools.verify import verify
+
+    config = _config(ctx.args)
+    _world_size(nproc)
+    _on_every_rank(functools.partial(verify, config), config, nproc)
+
+
+@_settings_command()
+def plan(
+    ctx: typer.Context,
+    world_size: Annotated[int, _world_size_option("How many GPUs there are.")],
+    gpu: Annotated[str, typer.Option(help="Their kind.")] = "h100",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Rank the layouts of a job by whether they fit and how fast they may be. Takes the arguments of train."""
+    from dropless.tools.plan import print_plan
+
+    print_plan(_config(ctx.args), world_size, gpu, as_json)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint in it.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    drop_bias: Annotated[
+        bool, typer.Option("--drop-bias", "--drop_bias", help="Leave out a selection bias that the format cannot hold.")
+    ] = False,
+) -> None:
+    """Write a run's model as a folder that transformers loads."""
+    from dropless.train.export import export
+
+    export(run, out, dtype=dtype, drop_bias=drop_bias)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A run's folder, a Hugging Face folder, or a hub name.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    max_tokens: Annotated[int, typer.Option("--max-tokens", "--max_tokens", help="The most tokens to add.")] = 200,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, typer.Option("--top-p", "--top_p", help="Choose within this much probability.")] = 0.95,
+    seed: Annotated[int, typer.Option(help="Decides the random choices.")] = 0,
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's folder or hub name, if MODEL has none.")] = None,
+) -> None:
+    """Continue a text with a model."""
+    from dropless.tools.generate import generate_text
+    from dropless.train.console import printable
+
+    text = generate_text(
+        model, prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, tokenizer=tokenizer
+    )
+    print(printable(text))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="A run's folder, or several to compare.")],
+    output: Annotated[Path | None, typer.Option(help="The file to write, instead of RUN/report.html.")] = None,
+) -> None:
+    """Write one HTML page of a run's loss, throughput and expert load."""
+    from dropless.tools.report import write_report
+
+    print(f"Wrote {write_report(runs, output)}")
+
+
+@app.command()
+def upcycle(
+    dense: Annotated[str, typer.Argument(help="A dense Llama or Qwen3: a Hugging Face folder or hub name.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    experts: Annotated[int, typer.Option(min=1, help="Experts in each layer.")] = 8,
+    top_k: Annotated[int, typer.Option("--top-k", "--top_k", min=1, help="Experts that each token uses.")] = 2,
+    seed: Annotated[int, typer.Option(min=0, help="Decides the routers' initial weights.")] = 0,
+) -> None:
+    """Turn a dense model into a mixture of experts that computes the same function."""
+    from dropless.tools.upcycle import upcycle
+
+    upcycle(dense, out, experts=experts, top_k=top_k, seed=seed)
+    print(f"Wrote {out}")
+
+
+@app.callback(invoke_without_command=True)
+def _version(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"dropless {__version__}")
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. A user's mistake ends in one message, with no traceback."""
+    with launch.showing_notices():
+        try:
+            app(arguments, prog_name="dropless")
+        except Exception as error:
+            launch.show_failure(error)
+            if (launch.launched_world_size() or 1) > 1:
+                launch.abandon()
+            sys.exit(1)
+
+
+def _config(arguments: Sequence[str]) -> Config:
+    from dropless.compat.torchtitan import translate
+    from dropless.train.arguments import read_arguments
+    from dropless.train.settings import build_config
+
+    return build_config(translate(read_arguments(arguments)))
+
+
+def _world_size(nproc: int | None) -> int:
+    launched = launch.launched_world_size()
+    if nproc is not None and (launched or 1) > 1:
+        raise DroplessError(f"--nproc starts ranks, but a launcher has already started {launched}. Leave it out.")
+    return nproc or launched or 1
+
+
+def _on_every_rank(work: Callable[[], bool | None], config: Config, nproc: int | None) -> None:
+    """Run `work` here, or in `nproc` new ranks. It fails by raising, or by returning False."""
+    as_rank = functools.partial(_as_rank, work, config.comm.init_timeout_seconds)
+    raise typer.Exit(as_rank() if nproc is None or nproc == 1 else launch.start_ranks(nproc, as_rank))
+
+
+def _as_rank(work: Callable[[], bool | None], timeout_seconds: int) -> int:
+    with launch.joined_ranks(timeout_seconds):
+        return int(work() is False)

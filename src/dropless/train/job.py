@@ -1,0 +1,186 @@
+"""Turn settings into a job that can run: the model's sizes, the layout, and a value for every open choice.
+
+Everything that can be refused without data, weights or other ranks is refused here.
+"""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dropless.messages import DroplessError, notice
+from dropless.models.config import ModelConfig
+from dropless.models.flavors import get_flavor
+from dropless.models.huggingface.config import read_config
+from dropless.models.sizes import count_active_parameters, count_parameters, state_shapes
+from dropless.parallel import Execution, Layout
+from dropless.train.config import Config, Model
+from dropless.train.launch import local_device
+from dropless.train.memory import least_recomputation
+from dropless.train.patterns import matches
+from dropless.train.settings import with_settings
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    model: ModelConfig
+    layout: Layout
+    execution: Execution
+
+    @property
+    def microbatches(self) -> int:
+        """Forward and backward passes of each rank in one step."""
+        training = self.config.training
+        return training.global_batch_size // (training.local_batch_size * self.layout.data_size)
+
+
+def resolve(config: Config, world_size: int) -> Job:
+    """The job that these settings describe on `world_size` ranks of this machine's kind."""
+    model = model_config(config)
+    layout = _layout(config, world_size)
+    local_batch, global_batch = _batch_sizes(config, layout.data_size)
+    layout.check(model, local_batch)
+    _check_consistency(config)
+
+    device, training = local_device(), config.training
+    dtype = training.mixed_precision_param or ("bfloat16" if device.type == "cuda" else "float32")
+    execution = Execution(
+        dtype=getattr(torch, dtype),
+        compile=device.type == "cuda" if config.compile.enable is None else config.compile.enable,
+        compile_backend=config.compile.backend,
+        checkpointing=config.activation_checkpoint.mode or "none",
+        selective_option=config.activation_checkpoint.selective_ac_option,
+        loss_chunks=training.loss_chunks,
+        reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
+        freeze=_frozen_names(config, model),
+    )
+    if config.activation_checkpoint.mode is None and device.type == "cuda":
+        capacity = torch.cuda.get_device_properties(device).total_memory
+        mode = least_recomputation(model, layout, local_batch * training.seq_len, execution.dtype, capacity)
+        execution = dataclasses.replace(execution, checkpointing=mode)
+
+    chosen = {
+        "model.attention_mask": model.attention_mask,
+        "balance.aux_loss": model.aux_loss,
+        "balance.z_loss": model.z_loss,
+        "balance.bias_rate": model.bias_rate,
+        "training.local_batch_size": local_batch,
+        "training.global_batch_size": global_batch,
+        "training.mixed_precision_param": dtype,
+        "compile.enable": execution.compile,
+        "activation_checkpoint.mode": execution.checkpointing,
+        "validation.seq_len": training.seq_len if config.validation.seq_len == -1 else config.validation.seq_len,
+    }
+    return Job(with_settings(config, chosen), model, layout, execution)
+
+
+def model_config(config: Config) -> ModelConfig:
+    """The flavour or the pretrained model, with the settings that override it."""
+    named = config.model
+    if named.from_pretrained is None:
+        base = get_flavor(named.name, named.flavor, config.training.seq_len)
+    else:
+        base = read_config(named.from_pretrained)
+        if (named.name, named.flavor) != (Model.name, Model.flavor):
+            notice(f"model.from_pretrained gives the architecture, in place of {named.name} {named.flavor}.")
+    chosen = {"attention_mask": named.attention_mask} | dataclasses.asdict(config.balance)
+    changes = {name: value for name, value in chosen.items() if value is not None}
+    return dataclasses.replace(base, **changes, **named.overrides)
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """What `--dry-run` prints."""
+    training = job.config.training
+    return {
+        "parameters": count_parameters(job.model),
+        "active_parameters": count_active_parameters(job.model),
+        "world_size": job.layout.world_size,
+        "layout": dataclasses.asdict(job.layout),
+        "steps": training.steps,
+        "local_batch_size": training.local_batch_size,
+        "global_batch_size": training.global_batch_size,
+        "accumulation_steps": job.microbatches,
+        "tokens_per_step": training.global_batch_size * training.seq_len,
+        "compute_dtype": training.mixed_precision_param,
+        "recipe": job.config.quantize.recipe,
+        "compile": job.execution.compile,
+        "activation_checkpoint": job.execution.checkpointing,
+        "model": dataclasses.asdict(job.model),
+    }
+
+
+def _layout(config: Config, world_size: int) -> Layout:
+    degrees = config.parallelism
+    return Layout.for_world(
+        world_size,
+        replicate=degrees.data_parallel_replicate_degree,
+        shard=degrees.data_parallel_shard_degree,
+        context=degrees.context_parallel_degree,
+        tensor=degrees.tensor_parallel_degree,
+        pipeline=degrees.pipeline_parallel_degree,
+        expert=degrees.expert_parallel_degree,
+        expert_tensor=degrees.expert_tensor_parallel_degree,
+        schedule=degrees.pipeline_parallel_schedule,
+        pipeline_microbatch_size=degrees.pipeline_parallel_microbatch_size,
+        layers_per_stage=degrees.pipeline_parallel_layers_per_stage,
+        first_stage_less_layers=degrees.pipeline_parallel_first_stage_less_layers,
+        last_stage_less_layers=degrees.pipeline_parallel_last_stage_less_layers,
+    )
+
+
+def _batch_sizes(config: Config, data_ranks: int) -> tuple[int, int]:
+    """The local and the global batch. The local one changes no result, so one that the user did not give may shrink."""
+    local, whole = config.training.local_batch_size, config.training.global_batch_size
+    if whole == -1:
+        return local, local * data_ranks
+    fixed = "training.local_batch_size" in config.given
+    unit = data_ranks * (local if fixed else 1)
+    if whole % unit:
+        nearest = " or ".join(str(size) for size in (whole // unit * unit, whole // unit * unit + unit) if size)
+        factors = f"training.local_batch_size ({local}) x " * fixed + f"{data_ranks} data-parallel rank(s)"
+        raise DroplessError(
+            f"training.global_batch_size is {whole}, which is no multiple of {factors}. {nearest} would work."
+        )
+    return next(size for size in range(min(local, whole), 0, -1) if whole // data_ranks % size == 0), whole
+
+
+def _check_consistency(config: Config) -> None:
+    option = config.activation_checkpoint.selective_ac_option
+    if not re.fullmatch("op|[1-9][0-9]{0,5}", option):
+        raise DroplessError(
+            f"activation_checkpoint.selective_ac_option is {option!r}, but it should be 'op' or a positive number."
+        )
+    profiling = config.profiling
+    cycle = profiling.profiler_warmup + profiling.profiler_active
+    if profiling.enable_profiling and profiling.profile_freq < cycle:
+        raise DroplessError(
+            f"profiling.profile_freq is {profiling.profile_freq}, but profiler_warmup and profiler_active take "
+            f"{cycle} steps. Raise it to {cycle}, or lower them."
+        )
+    if config.compile.backend != "inductor":
+        backends = torch.compiler.list_backends(exclude_tags=())
+        if config.compile.backend not in backends:
+            raise DroplessError(f"compile.backend is {config.compile.backend!r}; torch has {', '.join(backends)}.")
+    warmup, total = config.lr_scheduler.warmup_steps, config.lr_scheduler.total_steps or config.training.steps
+    if warmup > total:
+        notice(f"lr_scheduler.warmup_steps ({warmup}) is longer than the schedule, so the warm-up takes all {total}.")
+
+
+def _frozen_names(config: Config, model: ModelConfig) -> tuple[str, ...]:
+    """The parameters that `training.freeze` names. A pattern, there or in `no_decay`, that names none is a mistake."""
+    names = [name for name in state_shapes(model) if not name.endswith("selection_bias")]
+    for key, patterns in {
+        "training.freeze": config.training.freeze,
+        "optimizer.no_decay": config.optimizer.no_decay,
+    }.items():
+        for pattern in patterns:
+            if not any(matches(name, [pattern]) for name in names):
+                kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
+                raise DroplessError(f"{key} has {pattern!r}, which names no parameter. They are: {', '.join(kinds)}.")
+    frozen = tuple(name for name in names if matches(name, config.training.freeze))
+    if len(frozen) == len(names):
+        raise DroplessError("training.freeze names every parameter, which leaves nothing to train.")
+    return frozen

@@ -1,0 +1,127 @@
+"""Where a run's figures go: `metrics.jsonl` always, TensorBoard and Weights & Biases on request."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dropless.messages import DroplessError, notice
+from dropless.train.config import Config
+from dropless.train.settings import flatten
+
+FORMAT_VERSION = 1
+FILE_NAME = "metrics.jsonl"
+
+Record = dict[str, Any]
+Writer = Callable[[Record], None]
+
+
+@contextlib.contextmanager
+def open_metrics(config: Config, resumed_step: int) -> Iterator[Writer]:
+    """A function that records one step. Steps after `resumed_step` that an earlier attempt logged are dropped."""
+    folder = Path(config.job.dump_folder)
+    with contextlib.ExitStack() as stack:
+        writers = [_json_lines(folder / FILE_NAME, resumed_step)]
+        if config.metrics.enable_tensorboard:
+            writers += _tensorboard(folder / config.metrics.save_tb_folder, resumed_step, stack)
+        if config.metrics.enable_wandb:
+            writers += _wandb(config, stack)
+
+        def write(record: Record) -> None:
+            for writer in writers:
+                writer(record)
+
+        yield write
+
+
+def worst_imbalance(expert_load: dict[str, list[int]]) -> float:
+    """The busiest expert's tokens over the mean of its layer, in the worst layer: 1 is perfectly even."""
+    return max((max(load) * len(load) / sum(load) for load in expert_load.values() if sum(load)), default=1.0)
+
+
+def _json_lines(path: Path, resumed_step: int) -> Writer:
+    if path.is_file() and path.stat().st_size:
+        if resumed_step:
+            os.truncate(path, _length_up_to(path, resumed_step))
+        else:
+            kept = path.replace(path.with_suffix(".previous.jsonl"))
+            notice(f"This run starts from step 1; the metrics of the last one in its folder are now in {kept}.")
+
+    def write(record: Record) -> None:
+        # JSON has no NaN, and strict readers refuse Python's spelling of it.
+        line = {key: None if _not_finite(value) else value for key, value in record.items()}
+        try:
+            with path.open("a") as file:
+                file.write(json.dumps(line | {"format_version": FORMAT_VERSION}) + "\n")
+        except OSError as error:
+            raise DroplessError(
+                f"Cannot write {path}: {error.strerror}. Make room there, or set job.dump_folder."
+            ) from None
+
+    return write
+
+
+def _length_up_to(path: Path, step: int) -> int:
+    """The bytes taken by the whole lines up to `step`. A killed run may have left half of its last line."""
+    length = 0
+    with path.open("rb") as file:
+        for line in file:
+            if not line.endswith(b"\n"):
+                break
+            with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError, AttributeError, KeyError, TypeError):
+                record = json.loads(line)
+                if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                    raise DroplessError(f"{path} was written by a newer dropless. Upgrade to continue this run.")
+                if record["step"] > step:
+                    break
+            length += len(line)
+    return length
+
+
+def _tensorboard(folder: Path, resumed_step: int, stack: contextlib.ExitStack) -> list[Writer]:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        notice(f"TensorBoard is not installed (pip install 'dropless[tensorboard]'); see {FILE_NAME} instead.")
+        return []
+    board = stack.enter_context(SummaryWriter(str(folder), purge_step=resumed_step + 1))
+
+    def write(record: Record) -> None:
+        for name, value in _scalars(record).items():
+            board.add_scalar(name, value, record["step"])
+
+    return [write]
+
+
+def _wandb(config: Config, stack: contextlib.ExitStack) -> list[Writer]:
+    try:
+        import wandb
+    except ImportError:
+        notice(f"Weights & Biases is not installed (pip install 'dropless[wandb]'); see {FILE_NAME} instead.")
+        return []
+    try:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "dropless"),
+            notes=config.job.description,
+            dir=config.job.dump_folder,
+            config=flatten(config),
+        )
+    except wandb.Error as error:  # no login or no network is no reason to lose a place in the queue
+        notice(f"Weights & Biases did not start ({error}); see {FILE_NAME} instead.")
+        return []
+    stack.callback(run.finish)
+    return [lambda record: run.log(_scalars(record), step=record["step"])]
+
+
+def _scalars(record: Record) -> dict[str, float]:
+    scalars = {key: value for key, value in record.items() if isinstance(value, int | float) and key != "step"}
+    for layer, load in record.get("expert_load", {}).items():
+        scalars[f"imbalance/{layer}"] = worst_imbalance({layer: load})
+    return scalars
+
+
+def _not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

@@ -1,0 +1,28 @@
+"""One training step, the same in every layout. Nothing in it makes the host wait for the GPU."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dropless.moe.balance import LayerBalance
+from dropless.parallel import Microbatch, ParallelModel
+from dropless.train.optimizer import AdamW
+
+
+class StepResult(NamedTuple):
+    """Of the global batch: the same on every rank, and still on the device."""
+
+    loss: Tensor
+    grad_norm: Tensor  # before clipping
+    finite: Tensor  # if not, the step changed nothing
+    balance: dict[str, LayerBalance]
+
+
+def train_step(model: ParallelModel, optimizer: AdamW, microbatches: Sequence[Microbatch], lr: float) -> StepResult:
+    loss = model.forward_backward(microbatches)
+    grad_norm = model.gradient_norm()
+    finite = loss.isfinite() & grad_norm.isfinite()
+    optimizer.step(lr, grad_norm, finite)  # clips, updates, writes the compute copies and zeroes the gradient sums
+    balance = model.update_balance(move_bias=finite)
+    return StepResult(loss, grad_norm, finite, balance)

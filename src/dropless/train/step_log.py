@@ -1,0 +1,100 @@
+"""Turn steps' results into records, without leaving the GPU idle between steps that nobody asked about."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from dropless.train.metrics import Record, Writer
+from dropless.train.step import StepResult
+
+GIB = 2**30
+
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry whose words are all in the device's name counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "GB200": 2500, "B200": 2250,
+    "A100": 312, "L40S": 362,
+}  # fmt: skip
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    known = (tflops for words, tflops in _PEAK_TFLOPS.items() if all(word in name for word in words.split()))
+    return next((tflops * 1e12 for tflops in known), None)
+
+
+class _Unread(NamedTuple):
+    step: int
+    tokens: int
+    lr: float
+    result: StepResult
+    finite: torch.Tensor  # on the host, once `copied` has passed
+    copied: torch.cuda.Event | None
+
+
+class StepLog:
+    """Every step is checked for being skipped, but only after the next one is queued, unless `read` asks sooner."""
+
+    def __init__(self, write: Writer, device: torch.device, world_size: int, flops_per_token: int, tokens: int) -> None:
+        self._write, self._device, self._world_size = write, device, world_size
+        peak = peak_flops(device)
+        self._mfu_per_token_per_s = flops_per_token / peak if peak else None
+        self._unread: _Unread | None = None
+        self._since, self._tokens_then = time.perf_counter(), tokens
+        self.skipped_in_a_row = self.most_skipped_in_a_row = 0
+
+    def add(self, step: int, tokens: int, lr: float, result: StepResult) -> None:
+        finite, copied = result.finite.to("cpu", non_blocking=True), None
+        if self._device.type == "cuda":
+            copied = torch.cuda.Event()
+            copied.record()
+        self.read()
+        self._unread = _Unread(step, tokens, lr, result, finite, copied)
+
+    def read(self, *, log: bool = False, validate: Callable[[], float] | None = None) -> None:
+        """Wait for the newest step. It is recorded if `log` says so, or if it was skipped."""
+        unread, self._unread = self._unread, None
+        if unread is None:
+            return
+        if unread.copied is not None:
+            unread.copied.synchronize()
+        self.skipped_in_a_row = 0 if unread.finite else self.skipped_in_a_row + 1
+        self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self.skipped_in_a_row)
+        if log or self.skipped_in_a_row:
+            record = self._record(unread)
+            with self.untimed():
+                self._write(record if validate is None else record | {"val_loss": validate()})
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Time spent here does not count against tokens per second."""
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    def _record(self, unread: _Unread) -> Record:
+        now, result = time.perf_counter(), unread.result
+        tokens_per_s = (unread.tokens - self._tokens_then) / (now - self._since) / self._world_size
+        self._since, self._tokens_then = now, unread.tokens
+        record: Record = {
+            "step": unread.step,
+            "loss": result.loss.item(),
+            "grad_norm": result.grad_norm.item(),
+            "lr": unread.lr,
+            "tokens": unread.tokens,
+            "tokens_per_s": tokens_per_s,
+        }
+        if not unread.finite:
+            record["skipped"] = True
+        if self._mfu_per_token_per_s:
+            record["mfu"] = tokens_per_s * self._mfu_per_token_per_s
+        if self._device.type == "cuda":
+            record["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / GIB
+            record["reserved_memory_gib"] = torch.cuda.max_memory_reserved(self._device) / GIB
+        if result.balance:
+            loads, aux_losses, z_losses = map(torch.stack, zip(*result.balance.values(), strict=True))
+            record["aux_loss"], record["z_loss"] = aux_losses.sum().item(), z_losses.sum().item()
+            record["expert_load"] = dict(zip(result.balance, loads.tolist(), strict=True))
+        return record
