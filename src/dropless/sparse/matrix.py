@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 
@@ -90,7 +89,7 @@ class Matrix:
         """Other values in the same places. Unlike the constructor, this does not wait for the device."""
         if data.shape != self.data.shape:
             raise DroplessError(f"data has shape {tuple(data.shape)}; this topology needs {tuple(self.data.shape)}.")
-        result = copy.copy(self)
+        result = self._alias()
         result.data = data
         return result
 
@@ -114,7 +113,7 @@ class Matrix:
     def t(self) -> Matrix:
         if self.dim() != 2:
             raise DroplessError(f"t() needs a matrix of two dimensions; this one has shape {tuple(self.shape)}.")
-        result = copy.copy(self)
+        result = self._alias()
         result.shape = torch.Size((self.shape[1], self.shape[0]))
         result._transposed = not self._transposed
         return result
@@ -133,8 +132,15 @@ class Matrix:
             raise DroplessError(f"Shape {tuple(self.shape)} cannot be viewed as {shape}: only rows can be regrouped.")
         if self._transposed:
             raise DroplessError("A transposed matrix cannot be viewed in another shape; call contiguous() first.")
-        result = copy.copy(self)
+        result = self._alias()
         result.shape = torch.Size(shape)
+        return result
+
+    def _alias(self) -> Matrix:
+        """A shallow copy that torch.compile can trace, which `copy.copy` is not in torch 2.11."""
+        result = object.__new__(Matrix)
+        result.shape, result.data = self.shape, self.data
+        result._topology, result._transposed = self._topology, self._transposed
         return result
 
     def __repr__(self) -> str:
