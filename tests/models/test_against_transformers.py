@@ -1,0 +1,108 @@
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dropless
+from dropless.messages import DroplessError
+from dropless.models.build import build_model, model_from
+from dropless.models.flavors import FLAVORS, get_flavor
+from dropless.models.huggingface.formats import export_type
+from dropless.models.huggingface.reading import Pretrained
+from tests.models import tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_and_every_gradient_match(family, tmp_path):
+    theirs = tiny.saved(family, tmp_path / "model")
+    pretrained = Pretrained(tmp_path / "model")
+    ours = model_from(dataclasses.replace(pretrained.config, aux_loss=0), pretrained.read)
+    tiny.assert_same_logits(ours, theirs)
+
+    tokens = tiny.some_tokens()
+    labels = tokens.roll(-1, 1)
+    (ours(tokens, labels, loss_chunks=3) / labels.numel()).backward()
+    F.cross_entropy(theirs(tokens).logits.flatten(0, 1), labels.flatten()).backward()
+
+    # Exported as if they were weights, our gradients come back under transformers' names.
+    gradients = ours.state_dict() | {name: parameter.grad for name, parameter in ours.named_parameters()}
+    tiny.export(ours, tmp_path / "gradients", gradients)
+    got = dict(tiny.load_in_transformers(tmp_path / "gradients").named_parameters())
+    for name, parameter in theirs.named_parameters():
+        assert (got[name] - parameter.grad).abs().max() < 1e-4 * parameter.grad.abs().max(), name
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "olmoe", "llama4", "deepseek_v2", "deepseek_v3"])
+def test_export_gives_our_logits_after_training_with_balancing(family, tmp_path):
+    tiny.saved(family, tmp_path / "model")
+    model, tokens = tiny.load(tmp_path / "model"), tiny.some_tokens()
+    assert model.config.aux_loss or model.config.bias_rate
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for _ in range(3):
+        model(tokens, tokens.roll(-1, 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        dropless.update_balance(model)
+    unmoved = [name for name, tensor in model.state_dict().items() if tensor.equal(before[name])]
+    assert all("selection_bias" in name and family != "deepseek_v3" for name in unmoved)
+
+    tiny.export(model, tmp_path / "out", shard_bytes=20_000)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    tiny.assert_same_logits(model, tiny.load_in_transformers(tmp_path / "out"))
+    again = tiny.load(tmp_path / "out")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_clipped_heads_match(tmp_path):
+    theirs = tiny.saved("olmoe", tmp_path, clip_qkv=0.5)
+    tiny.assert_same_logits(tiny.load(tmp_path), theirs)
+
+
+def shrunk(name, flavor, seq_len=0, **changes):
+    config = get_flavor(name, flavor, seq_len)
+    sizes = {"vocab_size": 67, "dim": 32, "n_layers": 4, "n_heads": 4, "n_kv_heads": 2, "head_dim": 8}
+    sizes |= {"hidden_dim": 24, "expert_dim": 8, "num_experts": min(config.num_experts, 16)}
+    sizes |= {"kv_lora_rank": min(config.kv_lora_rank, 8), "q_lora_rank": min(config.q_lora_rank, 8)}
+    return dataclasses.replace(config, **sizes | changes)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        shrunk("llama3", "8B"),
+        shrunk("llama4", "17bx16e"),
+        shrunk("llama4", "debugmodel_irope", attention_chunk=4),
+        shrunk("llama4", "17bx128e", n_layers=1),
+        shrunk("deepseek_v3", "16B", seq_len=8192),
+        shrunk("deepseek_v3", "671B"),
+        shrunk("deepseek_v3", "671B", shared_experts=0),
+        shrunk("qwen3", "moe_1b"),
+    ],
+    ids=export_type,
+)
+def test_flavours_export_as_they_compute(config, tmp_path):
+    model = build_model(config)
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
+    tiny.export(model, tmp_path)
+    tiny.assert_same_logits(model, tiny.load_in_transformers(tmp_path))
+    torch.testing.assert_close(tiny.load(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_every_flavour_has_a_format():
+    formats = {name: {export_type(config) for config in flavors.values()} for name, flavors in FLAVORS.items()}
+    assert formats == {
+        "llama3": {"llama"},
+        "llama4": {"llama4_text"},
+        "deepseek_v3": {"deepseek_v2", "deepseek_v3"},
+        "qwen3": {"qwen3", "qwen3_moe"},
+        "mixtral": {"mixtral"},
+        "olmoe": {"olmoe"},
+    }
+
+
+def test_a_model_that_no_format_computes_is_refused_by_its_setting():
+    with pytest.raises(DroplessError, match=r"nearest, qwen3_moe, cannot express model.shared_experts = 1$"):
+        export_type(shrunk("qwen3", "moe_1b", shared_experts=1))

@@ -1,0 +1,277 @@
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from dropless.messages import DroplessError
+from dropless.models.huggingface.config import read_config
+from dropless.models.huggingface.reading import Pretrained
+from dropless.models.huggingface.writing import write_pretrained
+from dropless.models.sizes import state_shapes
+from tests.models import tiny
+from tests.models.strategies import boxes
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    for family in ("llama", "llama-tied", "llama4", "deepseek_v3", "mixtral"):
+        tiny.saved(family, folder / family)
+    return folder
+
+
+@pytest.fixture
+def copy_of(originals, tmp_path):
+    return lambda family: shutil.copytree(originals / family, tmp_path / family)
+
+
+def weights_of(folder):
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def store(folder, weights):
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
+
+
+def assert_same_state(folder, other):
+    torch.testing.assert_close(tiny.load(folder).state_dict(), tiny.load(other).state_dict(), rtol=0, atol=0)
+
+
+def assert_boxes_match_the_whole(folder):
+    pretrained = Pretrained(folder)
+    shapes = state_shapes(pretrained.config)
+
+    @given(st.data())
+    def check(data):
+        name = data.draw(st.sampled_from([name for name in shapes if "gate_up" in name or "qkv" in name]))
+        box = data.draw(boxes(shapes[name]))
+        assert pretrained.read(name, shapes[name], box).equal(pretrained.read(name, shapes[name])[box])
+
+    check()
+
+
+@pytest.mark.parametrize("family", ["llama4", "mixtral"])
+def test_a_box_is_that_part_of_the_whole(family, originals):
+    assert_boxes_match_the_whole(originals / family)
+
+
+@pytest.mark.parametrize("options", [{"max_shard_size": "20KB"}, {"save_original_format": False}])
+def test_shards_and_stacked_experts_read_like_one_file(options, tmp_path):
+    theirs = tiny.random_model("mixtral")
+    theirs.save_pretrained(tmp_path, **options)
+    tiny.assert_same_logits(tiny.load(tmp_path), theirs)
+
+
+def test_deepseek_as_published_with_fp8_blocks_and_a_prediction_layer(copy_of, tmp_path, caplog):
+    folder = copy_of("deepseek_v3")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    weights, quantised = weights_of(folder), {}
+    for name, weight in weights.items():
+        if "proj" in name:
+            scale = torch.rand(-(-weight.shape[0] // 8), -(-weight.shape[1] // 16)) + 0.5
+            spread = torch.kron(scale, torch.ones(8, 16))[: weight.shape[0], : weight.shape[1]]
+            quantised |= {name: (weight / spread).to(torch.float8_e4m3fn), name + "_scale_inv": scale}
+            weights[name] = quantised[name].float() * spread
+    store(plain, weights)
+    store(folder, weights | quantised | {"model.layers.2.eh_proj.weight": torch.ones(32, 64)})
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {
+        "rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope},
+        "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [8, 16]},
+        "auto_map": {"AutoConfig": "configuration.Config"}, "scoring_func": "sigmoid", "topk_method": "noaux_tc",
+        "moe_layer_freq": 1, "ep_size": 1, "num_nextn_predict_layers": 1,
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "configuration.py").write_text("raise SystemExit('code from the folder ran')")
+
+    assert_same_state(folder, plain)
+    assert read_config(folder) == read_config(plain)
+    assert "1 multi-token-prediction tensors" in caplog.text
+    assert "dequantised" in caplog.text
+    assert "does not read" not in caplog.text
+    assert_boxes_match_the_whole(folder)
+
+    tiny.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(DroplessError, match="fit neither its rows nor blocks"):
+        tiny.load(folder)
+
+
+def test_llama4_as_published_with_vision_and_fp8_experts(copy_of, tmp_path, caplog):
+    folder = copy_of("llama4")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    weights, published = weights_of(folder), {}
+    for name, weight in weights.items():
+        if ".experts." not in name:
+            published[name] = weight
+            continue
+        parent, _, parts = name.removesuffix("_proj").rpartition(".")
+        for expert, matrix in enumerate(weight):
+            for part, rows in zip(parts.split("_"), matrix.T.chunk(len(parts.split("_"))), strict=True):
+                scale = rows.abs().amax(1, keepdim=True) / 448
+                values = (rows / scale).to(torch.float8_e4m3fn)
+                rows.copy_(values.float() * scale)
+                stem = f"{parent}.{expert}.{part}_proj"
+                published |= {f"{stem}.weight": values, f"{stem}.weight_scale": scale}
+    store(plain, weights)
+    vision = {"vision_model.class_embedding": torch.ones(3), "multi_modal_projector.linear_1.weight": torch.ones(3, 3)}
+    store(folder, {f"language_model.{name}": tensor for name, tensor in published.items()} | vision)
+    text = json.loads((folder / "config.json").read_text()) | {"no_rope_layers": [], "attn_temperature_tuning": 4}
+    del text["layer_types"], text["moe_layers"]
+    outer = {"model_type": "llama4", "vision_config": {}, "quantization_config": {"quant_method": "compressed-tensors"}}
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": text}))
+
+    assert_same_state(folder, plain)
+    assert read_config(folder) == read_config(plain)
+    assert "2 vision tensors" in caplog.text
+
+
+def test_a_tied_model_may_store_both_matrices_only_if_they_agree(copy_of, originals):
+    folder = copy_of("llama-tied")
+    weights = weights_of(folder)
+    store(folder, weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()})
+    assert_same_state(folder, originals / "llama-tied")
+    store(folder, weights | {"lm_head.weight": weights["model.embed_tokens.weight"] * 2})
+    with pytest.raises(DroplessError, match="tie_word_embeddings"):
+        Pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("llama", {"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"attention_dropout": 0.1}, "attention_dropout"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ("llama", {"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ("llama", {"rope_parameters": {"mrope_section": [1, 1]}}, "mrope_section"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("llama", {"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("mixtral", {"sliding_window": 8}, "sliding_window"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"model_type": "deepseek_v2"}, "norm_topk_prob"),
+        ("llama4", {"layer_types": ["chunked_attention"] * 4}, "layer_types"),
+        ("llama", {"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000; .* 1,024"),
+        ("mixtral", {"num_local_experts": 10**9}, "num_experts is 1000000000"),
+        ("llama", {"hidden_size": "32"}, "dim is '32'"),
+        ("llama", {"hidden_size": None}, "hidden_size is missing"),
+        ("llama", {"rms_norm_eps": float("nan")}, "norm_eps is nan"),
+        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ("llama", {"num_hidden_layers": 1}, "holds model.layers.1"),
+        ("llama", {"intermediate_size": 41}, r"has shape \[40, 32\], but config.json gives \[41, 32\]"),
+    ],
+)
+def test_what_we_cannot_compute_is_refused_by_name(family, change, named, copy_of):
+    folder = copy_of(family)
+    tiny.edit_config(folder, **change)
+    with pytest.raises(DroplessError, match=named):
+        Pretrained(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "llama4", "deepseek_v3"])
+def test_a_field_of_the_wrong_type_never_ends_in_a_traceback(family, copy_of):
+    folder = copy_of(family)
+    config = json.loads((folder / "config.json").read_text())
+    for key in config:
+        for value in ("x", [[]], {"a": []}, -3, 10**400):
+            (folder / "config.json").write_text(json.dumps(config | {key: value}))
+            try:
+                assert read_config(folder).vocab_size == 67
+            except DroplessError as error:
+                assert "config.json" in str(error)
+
+
+def test_an_unknown_field_gets_a_notice(copy_of, caplog):
+    folder = copy_of("llama")
+    read_config(folder)
+    assert not caplog.text
+    tiny.edit_config(folder, my_note="hello")
+    read_config(folder)
+    assert "my_note" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_reads_the_same_however_it_was_saved(encoding, copy_of, originals):
+    path = copy_of("llama") / "config.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert read_config(path.parent) == read_config(originals / "llama")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [
+        ("config.json", b"{", "cannot read .*config.json"),
+        ("config.json", b"[]", "not a JSON object"),
+        ("config.json", b"[" * 200_000, "nested too deeply"),
+        ("config.json", b" " * (2**22 + 1), "limit of 4 MiB"),
+        ("model.safetensors", b"\x10\0\0\0\0\0\0\0{", "cut short"),
+        ("pytorch_model.bin", b"", "never read"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../b.safetensors"}}', "same folder"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "b.safetensors"}}', "b.safetensors, which may be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_folder_is_named(file, content, named, copy_of):
+    folder = copy_of("llama")
+    (folder / "model.safetensors").unlink()
+    (folder / file).write_bytes(content)
+    with pytest.raises(DroplessError, match=named):
+        Pretrained(folder)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(DroplessError, match="nowhere does not exist"):
+        Pretrained(tmp_path / "nowhere")
+
+
+def test_a_selection_bias_is_lost_only_on_request(originals, tmp_path, caplog):
+    model = tiny.load(originals / "mixtral")
+    model.layers["1"].moe.router.selection_bias[2] = 0.001
+    with pytest.raises(DroplessError, match="--drop-bias"):
+        tiny.export(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+    tiny.export(model, tmp_path / "out", drop_bias=True)
+    assert "dropped" in caplog.text
+    assert_same_state(tmp_path / "out", originals / "mixtral")
+
+
+def test_the_selection_bias_stays_fp32_in_a_bf16_export(originals, tmp_path):
+    model = tiny.load(originals / "deepseek_v3")
+    tiny.export(model, tmp_path, dtype=torch.bfloat16)
+    for name, tensor in tiny.load(tmp_path).state_dict().items():
+        exact = model.state_dict()[name]
+        assert tensor.equal(exact if "selection_bias" in name else exact.bfloat16().float()), name
+
+
+def test_export_asks_for_one_expert_at_a_time(originals, tmp_path):
+    pretrained, counts = Pretrained(originals / "llama4"), set()
+
+    def read(name, shape, box):
+        values = pretrained.read(name, shape, box)
+        counts.update(values.shape[:-2])
+        return values
+
+    write_pretrained(tmp_path, pretrained.config, read)
+    assert counts == {1}
+
+
+def test_export_overwrites_nothing_and_leaves_nothing_half_written(originals, tmp_path):
+    model = tiny.load(originals / "llama")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(DroplessError, match="not an empty folder"):
+        tiny.export(model, tmp_path)
+    model.output.weight.data[0, 0] = 1e6
+    with pytest.raises(DroplessError, match="too large for float16"):
+        tiny.export(model, tmp_path / "out", dtype=torch.float16)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
