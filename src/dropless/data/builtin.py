@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from dropless.data.files import LocalFile
-from dropless.data.pieces import Piece, cut_document
+from dropless.data.pieces import Piece, document_pieces
 
 LEAST_BYTES = 30_750_000  # 30 million to train on, after the validation files and the few that are not UTF-8.
 VALIDATION_BYTES = 300_000
@@ -49,7 +49,7 @@ def read_builtin(files: list[LocalFile]) -> Iterator[Piece]:
             except (OSError, UnicodeError):  # Python's tests include sources in other encodings.
                 continue
         for document in documents:
-            yield from cut_document([document])
+            yield from document_pieces(document)
 
 
 def _scrambled_name(file: LocalFile) -> bytes:

@@ -56,7 +56,9 @@ def text_blocks(path: Path, name: str) -> Iterator[str]:
             ) from error
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
-            raise DroplessError(f"{name}, line {line}: a zero byte, so this is not text in a format that is read.")
+            raise DroplessError(
+                f"{name}, line {line}: a zero byte: the file is damaged, or is not text, JSON, CSV or Parquet."
+            )
         line += text.count("\n")
         if text:
             yield text.lstrip("\ufeff") if is_first else text

@@ -11,8 +11,8 @@ from dropless.data.chat import render_conversation
 from dropless.data.files import LocalFile, kind_of, reading
 from dropless.data.hub import HubFile
 from dropless.data.json_records import json_records
-from dropless.data.pieces import Piece, cut_document
-from dropless.data.tables import column_key, matching_columns, no_column, parquet_records, table_records
+from dropless.data.pieces import Piece, cut_document, document_pieces
+from dropless.data.tables import Columns, column_key, matching_columns, no_column, parquet_records, table_records
 from dropless.data.tokenizer import Tokenizer
 from dropless.messages import DroplessError, notice
 
@@ -24,22 +24,32 @@ def read_documents(
     files: Sequence[LocalFile | HubFile], text_column: str | None, tokenizer: Tokenizer
 ) -> Iterator[Piece]:
     """A text file is one document, and so is each record of the other formats."""
-    wanted = [name.strip() for name in text_column.split(",")] if text_column else DEFAULT_COLUMNS
+    wanted = tuple(name.strip() for name in text_column.split(",")) if text_column else DEFAULT_COLUMNS
+    empty_files = []
     for file in files:
         with file.fetched() as path:
-            kind = _kind(path, file.name)
-            if kind == "text":
-                yield from cut_document(decoding.text_blocks(path, file.name))
+            pieces = _read_file(path, file.name, wanted, tokenizer)
+            if (first := next(pieces, None)) is None:
+                empty_files.append(file.name)
                 continue
-            empty: list[str] = []
-            count = 0
-            for where, record in _records(path, file.name, kind, wanted):
-                pieces = _pieces(record, wanted, tokenizer, where)
-                if not pieces:
-                    empty, count = empty or [where], count + 1
-                yield from pieces
-            if count:
-                notice(f"Skipping {count:,} record(s) with nothing to train on; the first is {empty[0]}.")
+            yield first
+            yield from pieces
+    if empty_files and len(files) > 1:
+        notice(f"Skipping {len(empty_files):,} file(s) with no text; the first is {empty_files[0]}.")
+
+
+def _read_file(path: Path, name: str, wanted: Columns, tokenizer: Tokenizer) -> Iterator[Piece]:
+    if (kind := _kind(path, name)) == "text":
+        yield from cut_document(decoding.text_blocks(path, name))
+        return
+    skipped, first_skipped = 0, None
+    for where, record in _records(path, name, kind, wanted):
+        if pieces := _pieces(record, wanted, tokenizer, where):
+            yield from pieces
+        else:
+            skipped, first_skipped = skipped + 1, first_skipped or where
+    if skipped:
+        notice(f"Skipping {skipped:,} record(s) with nothing to train on; the first is {first_skipped}.")
 
 
 def _kind(path: Path, name: str) -> str:
@@ -55,7 +65,7 @@ def _kind(path: Path, name: str) -> str:
         return "text"
 
 
-def _records(path: Path, name: str, kind: str, wanted: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _records(path: Path, name: str, kind: str, wanted: Columns) -> Iterator[tuple[str, Any]]:
     if kind == "parquet":
         yield from ((f"{name}, row {row}", record) for row, record in parquet_records(path, name, wanted))
     elif kind == "table":
@@ -69,25 +79,26 @@ def _records(path: Path, name: str, kind: str, wanted: Sequence[str]) -> Iterato
                 yield where, record
 
 
-def _wrapped(record: Any, wanted: Sequence[str], where: str) -> list[Any] | None:
+def _wrapped(record: Any, wanted: Columns, where: str) -> list[Any] | None:
     """The records of an export like {"version": 1, "data": [{"text": ...}, ...]}."""
-    if not isinstance(record, dict) or matching_columns(list(record), wanted, where):
+    if not isinstance(record, dict) or matching_columns(record, wanted, where):
         return None
     lists = [value for value in record.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return lists[0] if len(lists) == 1 and matching_columns(list(lists[0][0]), wanted, where) else None
+    return lists[0] if len(lists) == 1 and matching_columns(lists[0][0], wanted, where) else None
 
 
-def _pieces(record: Any, wanted: Sequence[str], tokenizer: Tokenizer, where: str) -> list[Piece]:
+def _pieces(record: Any, wanted: Columns, tokenizer: Tokenizer, where: str) -> list[Piece]:
     if isinstance(record, str):
         record = {wanted[-1]: record}
     if not isinstance(record, dict):
         raise DroplessError(f'{where}: a record must be an object like {{"text": "..."}}, not {repr(record)[:40]}.')
-    if not (columns := matching_columns(list(record), wanted, where)):
+    if not (columns := matching_columns(record, wanted, where)):
         raise no_column(where, wanted, list(record))
-    column = next((column for column in columns if record[column] not in (None, "", [])), None)
-    if column is None:
+    for column in columns:
+        if (value := record[column]) not in (None, "", []):
+            break
+    else:
         return []
-    value = record[column]
     if isinstance(value, str) and column_key(column) == "messages":  # as a table's cell holds them
         try:
             value = json.loads(value)
@@ -100,7 +111,7 @@ def _pieces(record: Any, wanted: Sequence[str], tokenizer: Tokenizer, where: str
         raise DroplessError(f"{where}: {column!r} must be text or a list of messages, not {repr(value)[:40]}.")
     if "\r" in value:
         value = value.replace("\r\n", "\n").replace("\r", "\n")
-    return list(cut_document([_checked(value, where).lstrip("\ufeff")]))
+    return document_pieces(_checked(value, where).lstrip("\ufeff"))
 
 
 def _checked(text: str, where: str) -> str:

@@ -40,12 +40,12 @@ class HubFile:
 
     @contextlib.contextmanager
     def fetched(self) -> Iterator[Path]:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import HfApi
 
         folder = store.entry(f"downloads/{store.digest(self.identity)}")
         with store.locked(folder):
             with _asking_the_hub(f"Cannot download {self.name}"):
-                path = hf_hub_download(
+                path = HfApi().hf_hub_download(
                     self.repo, self.path, repo_type="dataset", revision=self.commit, local_dir=folder
                 )
             try:

@@ -18,21 +18,36 @@ class Piece(NamedTuple):
 
 
 def cut_document(blocks: Iterable[str]) -> Iterator[Piece]:
-    """The pieces of one document, less the line breaks at its ends. They do not depend on where the blocks end."""
+    """The pieces of one document, less the blank lines at its ends. They do not depend on where the blocks end."""
     text, first = "", True
     for block in blocks:
         text += block
         if first:
-            text = text.lstrip("\n")
-        # Line breaks at the end wait for more text, unless there are so many that they are the text.
-        at, end = 0, max(len(text.rstrip("\n")), len(text) - PIECE_CHARACTERS)
+            text = _without_blank_start(text)
+        # Blank lines at the end wait for more text, unless there are so many that they are the text.
+        at, end = 0, max(len(text.rstrip()), len(text) - PIECE_CHARACTERS)
         while end - at > PIECE_CHARACTERS:
             cut = _cut(text, at + PIECE_CHARACTERS // 2, at + PIECE_CHARACTERS)
             yield Piece(text[at:cut], first, False)
             at, first = cut, False
         text = text[at:]
     if not first or text.strip():
-        yield Piece(text.rstrip("\n"), first, True)
+        yield Piece(_without_blank_end(text), first, True)
+
+
+def document_pieces(text: str) -> list[Piece]:
+    if 0 < len(text) <= PIECE_CHARACTERS and not (text[0].isspace() or text[-1].isspace()):
+        return [Piece(text, True, True)]
+    return list(cut_document([text]))
+
+
+def _without_blank_start(text: str) -> str:
+    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+
+
+def _without_blank_end(text: str) -> str:
+    end = text.find("\n", len(text.rstrip()))
+    return text if end < 0 else text[:end]
 
 
 def _cut(text: str, earliest: int, latest: int) -> int:

@@ -1,9 +1,10 @@
 """CSV, TSV and Parquet, read a row at a time."""
 
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # Never in text.
 MOST_LINES_ABOVE_HEADER = 20
 
+Columns = tuple[str, ...]
 
+
+@functools.lru_cache(maxsize=256)
 def column_key(name: str) -> str:
     """What is left of a column's name when letter case and the spelling of spaces do not count."""
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
 
 
-def no_column(where: str, wanted: Sequence[str], present: Sequence[str]) -> DroplessError:
+def no_column(where: str, wanted: Columns, present: Sequence[str]) -> DroplessError:
     found = ", ".join(repr(name[:40]) for name in present[:20]) or "none"
     return DroplessError(
         f"{where}: there is no column {' or '.join(map(repr, wanted))}; the columns are {found}. "
@@ -29,18 +33,26 @@ def no_column(where: str, wanted: Sequence[str], present: Sequence[str]) -> Drop
     )
 
 
-def matching_columns(present: Sequence[str], wanted: Sequence[str], where: str) -> list[str]:
+def matching_columns(present: Iterable[str], wanted: Columns, where: str) -> Columns:
     """Those of `present` that are wanted, best first. An exact name wins over one that is spelt another way."""
+    columns, doubled = _match(tuple(present), wanted)
+    if doubled:
+        raise DroplessError(f"{where}: several columns are called {doubled!r}. Rename all but one.")
+    return columns
+
+
+@functools.lru_cache(maxsize=64)  # Asked for every JSON record.
+def _match(present: Columns, wanted: Columns) -> tuple[Columns, str | None]:
     columns = []
     for name in wanted:
         matches = [c for c in present if c == name] or [c for c in present if column_key(c) == column_key(name)]
         if len(matches) > 1:
-            raise DroplessError(f"{where}: {len(matches)} columns are called {name!r}. Rename all but one.")
+            return (), name
         columns += matches
-    return columns
+    return tuple(columns), None
 
 
-def table_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def table_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int, dict[str, str]]]:
     """The wanted cells of each row, with the line on which the row starts."""
 
     def lines_from(first: int) -> Iterator[str]:
@@ -84,7 +96,7 @@ def table_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tupl
         yield line, {column: row[place] for column, place in places.items()}
 
 
-def _find_header(head: list[str], name: str, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+def _find_header(head: list[str], name: str, wanted: Columns) -> tuple[int, str, list[str]]:
     """The first line that names a wanted column: how many lines are above it, its delimiter and its cells."""
 
     def cells(line: str, delimiter: str) -> list[str]:
@@ -93,7 +105,7 @@ def _find_header(head: list[str], name: str, wanted: Sequence[str]) -> tuple[int
     for above, line in enumerate(head):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             header = cells(line, delimiter)
-            if {column_key(cell) for cell in header} & {column_key(column) for column in wanted}:
+            if {column_key(cell) for cell in header if len(cell) < 1000} & {column_key(column) for column in wanted}:
                 if any(line.strip() and not line.lower().startswith("sep=") for line in head[:above]):
                     notice(f"{name}: the header is on line {above + 1}, and the lines above it are skipped.")
                 return above, delimiter if len(header) > 1 else NO_DELIMITER, header
@@ -101,7 +113,7 @@ def _find_header(head: list[str], name: str, wanted: Sequence[str]) -> tuple[int
     raise no_column(f"{name}, line {above + 1}", wanted, cells(line, max(DELIMITERS, key=line.count)))
 
 
-def parquet_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def parquet_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
     """The wanted cells of each row, with the row's number."""
     try:
         import pyarrow
@@ -112,7 +124,7 @@ def parquet_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[tu
         with pyarrow.parquet.ParquetFile(path, buffer_size=decoding.BLOCK_BYTES, pre_buffer=False) as file:
             if not (columns := matching_columns(file.schema_arrow.names, wanted, name)):
                 raise no_column(name, wanted, file.schema_arrow.names)
-            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            batches = file.iter_batches(batch_size=256, columns=list(columns), use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise DroplessError(f"{name} is not a whole Parquet file: {error}") from error

@@ -47,8 +47,11 @@ class TextPart:
         path = self._path(number, "tokens")
         if (shard := _map_tokens(path)) is None:
             with store.locked(path):
-                while (shard := _map_tokens(path)) is None:
+                if (shard := _map_tokens(path)) is None:
                     self._tokenise(number, Event())
+                    shard = _map_tokens(path)
+        if shard is None:
+            raise DroplessError(f"Cannot memory-map {path}. Set DROPLESS_CACHE to a folder on another file system.")
         return shard
 
     def prepare(self, number: int, stop: Event) -> None:

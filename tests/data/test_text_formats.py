@@ -1,0 +1,202 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import pickle
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dropless.data import decoding, pieces
+from dropless.data.json_records import json_records
+from dropless.messages import DroplessError
+from tests.data.corpora import as_bytes, open_small, stream_tokens, write_jsonl
+
+DOCUMENTS = ["Hello, wörld; “so” 数据 😀", 'Say "two"\n\nlines\there', "line\u2028separator", "plain words"]
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(delimiter=",", columns=("id", "text"), **style):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, columns, delimiter=delimiter, lineterminator="\n", extrasaction="ignore", **style)
+    writer.writeheader()
+    writer.writerows(RECORDS)
+    return out.getvalue()
+
+
+FORMATS = {
+    "a.txt": "\n".join(DOCUMENTS) + "\n",
+    "a.jsonl": JSONL,
+    "a.json": json.dumps(RECORDS, indent=2),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+}
+SAVED = {
+    "clean": ("", str.encode),
+    "utf-8 with a mark": ("", lambda text: text.encode("utf-8-sig")),
+    "utf-16": ("", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
+    "utf-16-be": ("", lambda text: ("\ufeff" + text).encode("utf-16-be")),
+    "utf-16-le with no mark": ("", lambda text: text.encode("utf-16-le")),
+    "utf-16-be with no mark": ("", lambda text: text.encode("utf-16-be")),
+    "utf-32": ("", lambda text: text.encode("utf-32")),
+    "crlf": ("", lambda text: text.replace("\n", "\r\n").encode()),
+    "cr": ("", lambda text: text.replace("\n", "\r").encode()),
+    "blank lines": ("", lambda text: f"\n \n{text}\n  \n\n".encode()),
+    "no last line end": ("", lambda text: text.rstrip().encode()),
+    "gzip": (".GZ", lambda text: gzip.compress(text.encode("utf-16"))),
+    "gzip, unsaid": ("", lambda text: gzip.compress(text.encode())),
+    "gzip, undone": (".gz", str.encode),
+    "zstd frames": (".zst", lambda text: b"".join(zstandard.compress(t.encode()) for t in (text[:9], text[9:]))),
+    "bzip2": (".bz2", lambda text: bz2.compress(text.encode())),
+    "xz": (".xz", lambda text: lzma.compress(text.encode())),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_file_gives_the_same_tokens_however_it_was_saved(tmp_path, monkeypatch, name, saved):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 13)  # Characters and line ends fall across blocks.
+    suffix, encode = SAVED[saved]
+    path = tmp_path / (name.upper() + suffix)
+    path.write_bytes(encode(FORMATS[name]))
+    assert stream_tokens(path) == as_bytes(["\n".join(DOCUMENTS)] if name == "a.txt" else DOCUMENTS)
+
+
+LAYOUTS = {
+    "lines.json": JSONL,
+    "lines": JSONL,
+    "array.jsonl": json.dumps(RECORDS),
+    "strings.json": json.dumps(DOCUMENTS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "indented.jsonl": "".join(json.dumps(record, indent=1) for record in RECORDS),
+    "gaps.jsonl": JSONL.replace("}\n", "}\n\n \n\ufeff"),
+    "upper.jsonl": JSONL.replace('"text"', '"Text"'),
+    "inner_crlf.jsonl": JSONL.replace("\\n", "\\r\\n"),
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "excel.csv": "sep=;\n" + table(";", quoting=csv.QUOTE_ALL) + ";\n;\n",
+    "titled.csv": "Export of Monday,\n\n" + table().replace("id,text", "ID, TEXT ", 1),
+    "one_column.csv": table(";", columns=["text"]),
+    "joined.csv": table().replace("\n3,", "\nid,text\n3,"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_records_are_found_in_each_usual_layout(tmp_path, name):
+    (tmp_path / name).write_bytes(LAYOUTS[name].encode())
+    assert stream_tokens(tmp_path / name) == as_bytes(DOCUMENTS)
+
+
+def test_parquet_is_read_and_a_truncated_file_named(tmp_path):
+    path = tmp_path / "a.Parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(4), "TEXT": DOCUMENTS}), path, row_group_size=3)
+    assert stream_tokens(path) == as_bytes(DOCUMENTS)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DroplessError, match=r"a\.Parquet is not a whole Parquet file"):
+        open_small(path)
+
+
+def test_a_tsv_file_that_quotes_nothing_keeps_its_quotation_marks(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Hi," she said\n2\t"open\n3\tend\n')
+    assert stream_tokens(tmp_path / "a.tsv") == as_bytes(['"Hi," she said', '"open', "end"])
+
+
+def test_the_text_column_can_be_chosen(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "no", "Body Text": "first"}\n{"content": "second"}\n')
+    assert stream_tokens(tmp_path / "a.jsonl", text_column="body_text,content") == as_bytes(["first", "second"])
+
+
+def test_a_folder_is_read_in_order_of_name_and_says_what_it_skips(tmp_path, caplog):
+    write_jsonl(tmp_path / "b" / "x.JSONL", ["second", "", None, "half \ud83d"])
+    for name, text in {"a.txt": "first", "c.txt": "", "README.md": "no", "._a.txt": "\0", "d.png": "\0"}.items():
+        (tmp_path / name).write_text(text)
+    assert stream_tokens(tmp_path) == as_bytes(["first", "second", "half \ufffd"])
+    for said in ("2 file(s) in", "2 record(s)", "x.JSONL, line 2", "c.txt", "surrogate"):
+        assert said in caplog.text
+    assert stream_tokens(tmp_path / "**" / "*.md") == as_bytes(["no"])
+
+
+GOOD = b'{"text": "fine"}\n'
+BROKEN = [
+    ("a.jsonl", GOOD * 2 + b'{"text": "open\n' + GOOD, "a.jsonl, line 3: broken JSON"),
+    ("a.jsonl", GOOD + b'{"text": "x"\n' + GOOD, r"line 2: broken JSON.*seen on line 3"),
+    ("a.jsonl", GOOD + b"\n" + b'{"text": "cut of', "line 3: broken JSON"),
+    ("a.jsonl", GOOD + b'{"body": "x"}\n', "line 2: there is no column.*'body'.*training.text_column"),
+    ("a.jsonl", GOOD + b'{"text": 5}\n', "line 2: 'text' must be text"),
+    ("a.jsonl", GOOD + b"5\n", "line 2: a record must be an object"),
+    ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "line 1: several columns"),
+    ("a.jsonl", GOOD + b'{"text": ' + b"[" * 100_000, "line 2: broken JSON: it is nested too deeply"),
+    ("a.jsonl", GOOD + b'{"n": ' + b"1" * 5000 + b"}\n", "line 2: broken JSON: a number is too long"),
+    ("a.json", b'[\n{"text": "a"},\n{"text": "b"}', "line 3: the file ends inside a JSON array"),
+    ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: broken JSON"),
+    ("a.txt", "one\r\ntwo\r\ncafé\r\n".encode("cp1252"), "a.txt, line 3: the byte 0xE9 is not valid UTF-8"),
+    ("a.txt", b"one\ntwo\0\0\0\0", "line 2: a zero byte"),
+    ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ("a.pkl", pickle.dumps(["text"]), "a.pkl, line 1"),
+    ("a.csv", b'id,text\n1,"two\nlines"\n2,"open\n3,x\n', "line 4: broken row"),
+    ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: the row has 3 cell"),
+    ("a.csv", b"id,text\n1,a\nrest of it\n", "line 3: the row has 1 cell"),
+    ("a.csv", b"id;body\n1;a\n", "line 1: there is no column.*'id', 'body'"),
+    ("a.jsonl.gz", gzip.compress(GOOD * 99)[:-9], "truncated or damaged"),
+    ("a.jsonl.zst", zstandard.compress(GOOD * 99)[:-2], "truncated or damaged"),
+    ("a.txt", b" \n\n", "is empty"),
+    ("a.csv", b"", "is empty"),
+    ("a.txt", b"short", "has 6 tokens, too few for one sample: training.seq_len = 16 needs 17"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_is_refused_with_its_name_and_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DroplessError, match=message):
+        open_small(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "a"}\n{"text": "'), ("a.csv", "text\n")])
+def test_a_record_past_the_limit_is_refused_without_reading_it_all(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(decoding, "MOST_RECORD_CHARACTERS", 1000)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 100)
+    (tmp_path / name).write_bytes(start.encode() + b"x" * 1300 + b"\xff")
+    with pytest.raises(DroplessError, match="line 2: the record is longer than the limit of 1,000"):
+        open_small(tmp_path / name)
+
+
+def test_a_missing_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name in ("nothing.txt", "data/train", "other/train.jsonl", "data/*.txt", ""):
+        with pytest.raises(DroplessError, match=r"training\.dataset = .* no such file"):
+            open_small(name)
+    with pytest.raises(DroplessError, match="holds no data files"):
+        open_small("data")
+
+
+def in_blocks(text, size):
+    return (text[at : at + size] for at in range(0, len(text), size))
+
+
+values = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), st.lists, max_leaves=4)
+
+
+@given(st.lists(st.dictionaries(st.text(), values, max_size=3)), st.integers(1, 9), st.sampled_from([None, 1]))
+def test_json_records_do_not_depend_on_where_blocks_end(records, size, indent):
+    for text in (json.dumps(records, indent=indent), "\n".join(json.dumps(r, indent=indent) for r in records)):
+        assert [record for _, record in json_records(in_blocks(text, size), "a")] == records
+
+
+@given(st.lists(st.sampled_from(["word", " ", "\n", "a.b", "数"]), min_size=30), st.integers(1, 40))
+def test_pieces_do_not_depend_on_where_blocks_end(words, size):
+    text = "first" + "".join(words) + "last"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE_CHARACTERS", 16)
+        whole = pieces.document_pieces(text)
+        assert list(pieces.cut_document(in_blocks(f"\n \n{text}\n\n", size))) == whole
+    assert "".join(piece.text for piece in whole) == text
+    assert max(len(piece.text) for piece in whole) <= 16
