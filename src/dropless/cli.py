@@ -125,20 +125,17 @@ def export(
 def generate(
     model: Annotated[str, typer.Argument(help="A run's folder, a Hugging Face folder, or a hub name.")],
     prompt: Annotated[str, typer.Option(help="The text to continue.")],
-    max_tokens: Annotated[int, typer.Option("--max-tokens", "--max_tokens", help="The most tokens to add.")] = 200,
+    max_new_tokens: Annotated[
+        int, typer.Option("--max-new-tokens", "--max_new_tokens", help="The most tokens to add.")
+    ] = 200,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option("--top-p", "--top_p", help="Choose within this much probability.")] = 0.95,
     seed: Annotated[int, typer.Option(help="Decides the random choices.")] = 0,
-    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's folder or hub name, if MODEL has none.")] = None,
 ) -> None:
     """Continue a text with a model."""
-    from dropless.tools.generate import generate_text
-    from dropless.train.console import printable
+    from dropless.tools.generate import generate
 
-    text = generate_text(
-        model, prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, tokenizer=tokenizer
-    )
-    print(printable(text))
+    generate(model, prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
 
 
 @app.command()
