@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import tokenizers
+import torch
+
+from dropless.messages import DroplessError
+from dropless.tools.generate import generate_text
+from tests.models import tiny
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    """In bf16, a random model's likeliest token is not always the one of fp32."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def write_tokenizer(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{token}": token for token in range(67)}, "▁w0"))
+    words.pre_tokenizer, words.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    folder.mkdir(exist_ok=True)
+    words.save(str(folder / "tokenizer.json"))
+
+
+def text_of(tokens):
+    return " ".join(f"w{token}" for token in tokens)
+
+
+@pytest.mark.parametrize("family", ["llama4", "deepseek_v3"])
+def test_greedy_text_is_that_of_transformers_up_to_an_end_token(family, tmp_path):
+    theirs = tiny.saved(family, tmp_path, eos_token_id=None)
+    write_tokenizer(tmp_path)
+    expected = theirs.generate(torch.tensor([[5, 9]]), max_new_tokens=10, do_sample=False, use_cache=False)[0].tolist()
+    assert generate_text(tmp_path, "w5 w9", max_tokens=10, temperature=0) == text_of(expected)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [expected[6]]}))
+    assert generate_text(tmp_path, "w5 w9", temperature=0) == text_of(expected[: expected.index(expected[6], 2)])
+
+
+def test_a_model_without_a_tokenizer_reads_bytes_and_says_so(tmp_path, caplog):
+    tiny.saved("llama", tmp_path / "model", vocab_size=300)
+    assert generate_text(tmp_path / "model", "é", max_tokens=5).startswith("é")
+    assert "as bytes" in caplog.text
+    write_tokenizer(tmp_path / "words")
+    assert len(generate_text(tmp_path / "model", "w5", max_tokens=3, tokenizer=str(tmp_path / "words")).split()) == 4
+
+
+def test_a_bad_setting_is_refused_before_the_model_is_read(tmp_path):
+    with pytest.raises(DroplessError, match="top_p is 2"):
+        generate_text(tmp_path / "missing", "a", top_p=2)
