@@ -1,6 +1,8 @@
 """Every use of a private torch name, so that a new torch release breaks one file."""
 
 import contextlib
+import logging
+import types
 from typing import Any
 
 import torch
@@ -32,7 +34,24 @@ def many_compiled_variants(compiling: bool) -> Any:
         return contextlib.nullcontext()
     import torch._dynamo
 
+    logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_checkpoint_advice)
     return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))
+
+
+def _is_not_checkpoint_advice(record: logging.LogRecord) -> bool:
+    """Selective checkpointing makes every rank print advice that is meant for the block's author."""
+    return "context_fn is passed" not in str(record.msg)
+
+
+def pipeline_stage_without_peers() -> Any:
+    """A `PipelineStage` for a fake process group. In torch 2.13, stages vote on whether all know their shapes."""
+    from torch.distributed.pipelining import PipelineStage
+
+    class Alone(PipelineStage):
+        def _warmup_backward_result(self, received_result: Any = None) -> Any:
+            return types.SimpleNamespace(item=lambda: 1)
+
+    return Alone
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

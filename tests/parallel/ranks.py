@@ -15,9 +15,9 @@ import torch.distributed as dist
 SLOW_IMPORTS = [
     "torch._dynamo",
     "torch._inductor.compile_fx",
-    "torch.distributed.fsdp",
-    "torch.distributed.pipelining",
-    "dropless.parallel",
+    "dropless.cli",
+    "dropless.parallel.data",
+    "dropless.parallel.pipeline",
     "dropless.tools.verify",
     "pytest",
 ]

@@ -14,6 +14,10 @@ from torch import Tensor
 from dropless.kernels.operator import operator
 from dropless.torch_private import group_named
 
+# Renamed in torch 2.13, where the old names warn.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def _gathered(x: Tensor, group: str) -> Tensor:
     return x.new_empty(group_named(group).size(), *x.shape)
@@ -23,7 +27,7 @@ def _gathered(x: Tensor, group: str) -> Tensor:
 def all_gather(x: Tensor, group: str) -> Tensor:
     """[...] on each rank -> [ranks, ...] on all."""
     gathered = _gathered(x, group)
-    dist.all_gather_into_tensor(gathered.view(-1), x.contiguous().view(-1), group_named(group))
+    _all_gather(gathered.view(-1), x.contiguous().view(-1), group=group_named(group))
     return gathered
 
 
@@ -31,7 +35,7 @@ def all_gather(x: Tensor, group: str) -> Tensor:
 def reduce_scatter(x: Tensor, group: str) -> Tensor:
     """[ranks, ...] on each rank -> on rank r, the sum of everyone's `x[r]`."""
     total = x.new_empty(x.shape[1:])
-    dist.reduce_scatter_tensor(total.view(-1), x.contiguous().view(-1), group=group_named(group))
+    _reduce_scatter(total.view(-1), x.contiguous().view(-1), group=group_named(group))
     return total
 
 

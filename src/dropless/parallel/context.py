@@ -28,6 +28,12 @@ class Microbatch(NamedTuple):
     document_ids: Tensor | None = None  # given, attention stays inside each run of equal ids
     token_mask: Tensor | None = None  # false for padding, which takes no part in balancing
 
+    def rows(self, start: int, stop: int) -> "Microbatch":
+        return Microbatch._make(part if part is None else part[start:stop] for part in self)
+
+    def to(self, device: torch.device) -> "Microbatch":
+        return Microbatch._make(part if part is None else part.to(device, non_blocking=True) for part in self)
+
 
 class LocalBatch(NamedTuple):
     """This context rank's part of a microbatch."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from dropless.models.positions import AttentionInputs
 from dropless.parallel.mesh import Mesh, Storage
@@ -75,6 +75,20 @@ def shard_stage(stage: Stage, mesh: Mesh, dtype: torch.dtype, reshard_after_forw
         earlier[-1].set_modules_to_forward_prefetch(later)
         for unit in later:
             unit.set_modules_to_backward_prefetch(earlier)
+
+
+def allocate_gradient_sums(stage: Stage) -> None:
+    """FSDP adds to a gradient that is there, so the optimizer finds the same tensors at every step."""
+    sharded = (parameter for parameter in stage.parameters() if isinstance(parameter, DTensor))
+    sums = [(parameter, torch.zeros_like(parameter)) for parameter in sharded if parameter.requires_grad]
+
+    def attach(*_: object) -> None:
+        for parameter, total in sums:
+            if parameter.grad is None:
+                parameter.grad = total
+
+    attach()
+    stage.register_forward_pre_hook(attach)  # A pipeline schedule drops them when it starts up.
 
 
 def sum_replicas_in_backward(stage: Stage, wanted: bool) -> None:

@@ -79,14 +79,15 @@ class ParallelModel:
             Stage(self.module, dealt[number], number == 0, number == len(dealt) - 1, mesh.tensor, execution)
             for number in numbers
         ]
-        self._sharded = any(home.storage.size > 1 for home in self._homes.values())
-        if self._sharded:
-            from dropless.parallel.data import shard_stage  # FSDP takes seconds to import
+        self._fsdp = None
+        if any(home.storage.size > 1 for home in self._homes.values()):
+            from dropless.parallel import data  # FSDP takes seconds to import
 
+            self._fsdp = data
             policy = execution.reshard_after_forward
             reshard = policy == "always" or (policy == "default" and layout.pipeline == 1)
             for stage in self.stages:
-                shard_stage(stage, mesh, execution.dtype, reshard)
+                data.shard_stage(stage, mesh, execution.dtype, reshard)
         self._pipeline = None
         if layout.pipeline > 1:
             from dropless.parallel.pipeline import Pipeline
@@ -118,6 +119,8 @@ class ParallelModel:
         """Take memory for the local shards. Their values come from `initialize` or `load`."""
         for stage in self.stages:
             stage.to_empty(device=self.device)
+            if self._fsdp is not None:
+                self._fsdp.allocate_gradient_sums(stage)
         self.shards = [self._shard(name, parameter) for name, parameter in self.module.named_parameters()]
         self.buffers = [
             Shard(name, shape, Placement.whole(shape).pieces(primary=self.mesh.stage.rank == 0), buffer)
@@ -139,8 +142,7 @@ class ParallelModel:
         home, gradient, compute = self._homes[name], None, None
         if home.storage.size > 1:
             master = parameter.to_local().detach()  # type: ignore[attr-defined]
-            if parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)  # FSDP adds to a gradient that is there
+            if parameter.grad is not None:
                 gradient = parameter.grad.to_local()  # type: ignore[attr-defined]
         else:
             master = parameter.detach()
@@ -176,18 +178,19 @@ class ParallelModel:
         All ranks pass the same number of microbatches, of the same sizes. A pipeline cuts each one further, and
         runs its schedule once for it.
         """
-        microbatches = [self._on_device(batch) for batch in microbatches]
+        microbatches = [batch.to(self.device) for batch in microbatches]
         scale = 1 / self._predicted_tokens(microbatches).clamp(min=1).float()
         sequences = self.data_size * sum(len(batch.tokens) for batch in microbatches)
         self._set_mode(training=True, scale=scale)
         losses = []
         with many_compiled_variants(self.execution.compile):
             for number, batch in enumerate(microbatches, start=1):
-                parts = [local_batch(part, self.config, self.mesh) for part in self._cut(batch, exactly=True)]
+                parts = [local_batch(part, self.config, self.mesh) for part in self.pipeline_cut(batch)]
                 scale_balancing_losses(self.module, len(parts[0].tokens) / sequences)
                 if self._pipeline is None:
                     losses.append(self._run_microbatch(parts[0], last=number == len(microbatches)))
                 else:
+                    self.layout.check(self.config, len(batch.tokens))
                     losses += self._pipeline.forward_backward(parts)
         with torch.no_grad():
             self._gradients.finish()
@@ -195,10 +198,8 @@ class ParallelModel:
 
     def _run_microbatch(self, batch: LocalBatch, last: bool) -> Tensor:
         (stage,) = self.stages
-        if self._sharded:
-            from dropless.parallel.data import sum_replicas_in_backward
-
-            sum_replicas_in_backward(stage, last)
+        if self._fsdp is not None:
+            self._fsdp.sum_replicas_in_backward(stage, last)
         stage.after_backward = self._gradients.start_layer if last and self.layout.replicate > 1 else None
         stage.batches.append(batch)
         loss = stage(batch.tokens)
@@ -225,7 +226,7 @@ class ParallelModel:
     @torch.no_grad()
     def evaluate(self, microbatches: Iterable[Microbatch]) -> tuple[Tensor, Tensor]:
         """The summed loss and the number of predicted tokens, over all ranks. Data ranks may bring unequal numbers."""
-        batches = [part for batch in microbatches for part in self._cut(self._on_device(batch), exactly=False)]
+        batches = [part for batch in microbatches for part in self.pipeline_cut(batch.to(self.device))]
         if self.mesh.stage.group is not None:
             batches = self._evened_out(batches)
         self._set_mode(training=False, scale=None)
@@ -238,11 +239,9 @@ class ParallelModel:
                     losses.append(self.stages[0](local.tokens))
                 else:
                     losses += self._pipeline.forward(local)
-        if self._sharded:
-            from dropless.parallel.data import free_gathered_weights
-
+        if self._fsdp is not None:
             for stage in self.stages:
-                free_gathered_weights(stage)
+                self._fsdp.free_gathered_weights(stage)
         return self._total(losses), self._predicted_tokens(batches)
 
     def _evened_out(self, batches: list[Microbatch]) -> list[Microbatch]:
@@ -261,17 +260,10 @@ class ParallelModel:
         for stage in self.stages:
             stage.scale = scale
 
-    def _on_device(self, batch: Microbatch) -> Microbatch:
-        return Microbatch._make(part if part is None else part.to(self.device, non_blocking=True) for part in batch)
-
-    def _cut(self, batch: Microbatch, exactly: bool) -> list[Microbatch]:
-        if self._pipeline is None:
-            return [batch]
-        if exactly:
-            self.layout.check(self.config, len(batch.tokens))
-        size = self.layout.pipeline_microbatch_size
-        starts = range(0, len(batch.tokens), size)
-        return [Microbatch._make(part if part is None else part[at : at + size] for part in batch) for at in starts]
+    def pipeline_cut(self, batch: Microbatch) -> list[Microbatch]:
+        """The parts that go through the model one at a time."""
+        size = len(batch.tokens) if self._pipeline is None else self.layout.pipeline_microbatch_size
+        return [batch.rows(start, start + size) for start in range(0, len(batch.tokens), size)]
 
     def _predicted_tokens(self, microbatches: Sequence[Microbatch]) -> Tensor:
         none = torch.zeros((), dtype=torch.int64, device=self.device)

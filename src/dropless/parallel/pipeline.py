@@ -13,6 +13,7 @@ from dropless.parallel.context import LocalBatch
 from dropless.parallel.layout import Layout
 from dropless.parallel.mesh import Mesh
 from dropless.parallel.stage import Stage
+from dropless.torch_private import pipeline_stage_without_peers
 
 
 class Pipeline:
@@ -67,8 +68,10 @@ class Pipeline:
         # Stated shapes spare the trial pass by which torch would find them, which would count in our sums.
         hidden = self._hidden(tokens, "meta").requires_grad_()
         loss = torch.empty((), dtype=torch.float32, device="meta", requires_grad=True)
+        alone = dist.get_backend(self._axis.group) == "fake"
+        stage_type = pipeline_stage_without_peers() if alone else pipelining.PipelineStage
         stages = [
-            pipelining.PipelineStage(
+            stage_type(
                 stage,
                 self._axis.rank + turn * ranks,
                 count,

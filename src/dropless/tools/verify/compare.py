@@ -1,0 +1,229 @@
+"""Run the real training step in a layout, and hold every rank's results against one fp32 process on the first.
+
+There are two steps. The first starts from the seed on both sides. Before the second the reference takes over the
+layout's weights, as Adam turns the rounding of a tiny gradient into a whole step. So the second shows whether what the
+optimizer wrote is what gets computed with, and whether anything was left over from the first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dropless.kernels.cross_entropy import IGNORED
+from dropless.models.sizes import state_shapes
+from dropless.parallel import Microbatch, ParallelModel, Shard
+from dropless.tools.verify.reference import Reference, ReferenceStep
+from dropless.tools.verify.replay import Replay
+from dropless.train.job import Job
+from dropless.train.optimizer import AdamW
+from dropless.train.run import build_model
+from dropless.train.step import train_step
+
+STEPS = 2
+_LEARNING_RATE = 1e-3
+
+
+class Tolerances(NamedTuple):
+    """Relative errors, and the share of the choices of experts that may be overruled."""
+
+    gradient: float
+    loss: float
+    routing: float
+
+
+# A lost or doubled reduction makes an error of 0.5 or more.
+TOLERANCES = {"float32": Tolerances(1e-4, 1e-4, 2e-3), "bfloat16": Tolerances(5e-2, 5e-3, 5e-2)}
+
+
+class Difference(NamedTuple):
+    name: str
+    value: float
+    expected: float
+    error: float
+    tolerance: float
+
+    @property
+    def excess(self) -> float:
+        """Above 1 is a failure."""
+        return math.inf if math.isnan(self.error) else self.error / self.tolerance
+
+
+class Comparison(NamedTuple):
+    totals: list[Difference]
+    tensors: list[Difference]
+
+    @property
+    def failures(self) -> list[Difference]:
+        """Of the earliest step that fails, the worst parameters come first."""
+        failed = [(row, rows is self.totals) for rows in self for row in rows if row.excess > 1]
+        failed.sort(key=lambda pair: (pair[0].name.partition(":")[0], pair[1], -pair[0].excess))
+        return [row for row, _ in failed]
+
+
+class _WatchedAdamW(AdamW):
+    """Keeps the gradients that it was given, which the update wipes."""
+
+    def __init__(self, model: ParallelModel, job: Job) -> None:
+        super().__init__(model.shards, job.config.optimizer, job.config.training.max_norm, model.device)
+        self._watched = model.shards
+        self.gradients: dict[str, Tensor] = {}
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        self.gradients = {shard.name: shard.gradient.clone() for shard in self._watched if shard.gradient is not None}
+        super().step(*args, **kwargs)
+
+
+def compare(job: Job, device: torch.device) -> Comparison:
+    """Call on every rank; all get the same result."""
+    allowed = TOLERANCES[str(job.execution.dtype).removeprefix("torch.")]
+    model = build_model(job, device)
+    model.initialize(job.config.debug.seed)
+    optimizer, replay = _WatchedAdamW(model, job), Replay(model)
+    reference = Reference(job, device) if model.mesh.world.rank == 0 else None
+    size = job.config.training.local_batch_size
+    starts = range(0, job.microbatches * size, size)
+    sequences = [range(first := model.data_rank * starts.stop + start, first + size) for start in starts]
+
+    comparison = Comparison([], [])
+    for step in range(1, STEPS + 1):
+        if step > 1:
+            _hand_weights_over(model, reference)
+        batch = _global_batch(job, step, device)
+        expected = _shared_step(model, reference, batch)
+        microbatches = [batch.rows(rows.start, rows.stop) for rows in sequences]
+        figures = []
+        if step > 1 and job.config.validation.enable:
+            replay.expect(expected.choices, sequences)
+            total, count = model.evaluate(microbatches)
+            figures.append(("validation loss", total / count, expected.loss, allowed.loss))
+        replay.expect(expected.choices, sequences)
+        result = train_step(model, optimizer, microbatches, _LEARNING_RATE)
+
+        figures.append(("loss", result.loss, expected.loss, allowed.loss))
+        figures.append(("gradient norm", result.grad_norm, expected.gradient_norm, allowed.gradient))
+        if expected.balancing_loss:
+            balancing = torch.stack([layer.aux_loss + layer.z_loss for layer in result.balance.values()]).sum()
+            figures.append(("balancing losses", balancing, expected.balancing_loss, allowed.gradient))
+        totals = [_scalar_difference(model, *figure) for figure in figures]
+        if expected.choices:
+            counts = expected.tokens_per_expert.items()
+            miscounted = sum((result.balance[name].tokens_per_expert - count).abs().sum() for name, count in counts)
+            wrong = float(_most(model, torch.as_tensor(miscounted)))
+            totals.append(Difference("miscounted tokens", wrong, 0, wrong, 0.5))
+        tensors = _tensor_differences(model, optimizer.gradients, reference, expected.gradient_norm, allowed.gradient)
+        for rows, found in zip(comparison, (totals, tensors), strict=True):
+            rows.extend(row._replace(name=f"step {step}: {row.name}") for row in found)
+
+    overruled, choices = model.mesh.world.sum_(replay.tally).tolist()
+    if choices:  # One is always allowed, however few there are.
+        share = Difference("tokens routed otherwise", overruled, 0, overruled / choices, allowed.routing + 1 / choices)
+        comparison.totals.append(share)
+    return comparison
+
+
+def _global_batch(job: Job, step: int, device: torch.device) -> Microbatch:
+    """Random tokens. Sequences predict unequal numbers of them, so that a mean of means would show."""
+    generator = torch.Generator().manual_seed(step)
+    sequences, length = job.config.training.global_batch_size, job.config.training.seq_len
+    text = torch.randint(job.model.vocab_size, (sequences, length + 1), generator=generator)
+    skipped = torch.arange(length) < torch.randint(length // 2 + 1, (sequences, 1), generator=generator)
+    documents = (torch.rand(sequences, length, generator=generator) < 3 / length).cumsum(1)
+    return Microbatch(
+        text[:, :-1].contiguous(),
+        text[:, 1:].masked_fill(skipped, IGNORED),
+        documents if job.model.attention_mask == "document" else None,
+    ).to(device)
+
+
+def _shared_step(model: ParallelModel, reference: Reference | None, batch: Microbatch) -> ReferenceStep:
+    """The reference's results, on every rank."""
+    config, device = model.config, model.device
+    step = None if reference is None else reference.step(batch)
+
+    def shared(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return _broadcast(model, torch.empty(shape, dtype=dtype, device=device) if tensor is None else tensor.to(dtype))
+
+    scalars = None if step is None else torch.tensor(step[:3], dtype=torch.float64, device=device)
+    loss, gradient_norm, balancing_loss = shared(scalars, [3], torch.float64).tolist()
+    choices, counts = {}, {}
+    for layer in config.moe_layers:
+        name, shape = f"layers.{layer}.moe", [*batch.tokens.shape, config.top_k]
+        choices[layer] = shared(None if step is None else step.choices[layer], shape, torch.int64)
+        counts[name] = shared(None if step is None else step.tokens_per_expert[name], [config.num_experts], torch.int64)
+    return ReferenceStep(loss, gradient_norm, balancing_loss, choices, counts)
+
+
+def _hand_weights_over(model: ParallelModel, reference: Reference | None) -> None:
+    shards = {shard.name: shard for shard in (*model.shards, *model.buffers)}
+    state = {} if reference is None else reference.model.state_dict()
+    for name, shape in state_shapes(model.config).items():
+        whole = torch.zeros(shape, device=model.device)
+        for piece in shards[name].pieces if name in shards else ():
+            if piece.primary:
+                whole[piece.whole] += shards[name].master[piece.local]
+        if model.mesh.world.group is not None:
+            dist.reduce(whole, 0, group=model.mesh.world.group)
+        if reference is not None:
+            state[name].copy_(whole)
+
+
+def _scalar_difference(model: ParallelModel, name: str, value: Tensor, expected: float, tolerance: float) -> Difference:
+    error = _most(model, (value.double() - expected).abs() / max(abs(expected), 1e-30))
+    return Difference(name, float(value), expected, float(error), tolerance)
+
+
+def _tensor_differences(
+    model: ParallelModel, gradients: dict[str, Tensor], reference: Reference | None, norm: float, tolerance: float
+) -> list[Difference]:
+    """Of each gradient and each selection bias: of the whole tensor, or of a copy of part of it if that is worse."""
+    shards = {shard.name: shard for shard in (*model.shards, *model.buffers)}
+    shapes = {name: shape for name, shape in state_shapes(model.config).items() if name not in model.execution.freeze}
+    squares = []
+    for name, shape in shapes.items():
+        is_bias = name.endswith("selection_bias")
+        if reference is None:
+            whole = torch.empty(shape, device=model.device)
+        else:
+            tensor = reference.model.get_buffer(name) if is_bias else reference.model.get_parameter(name).grad
+            whole = torch.zeros(shape, device=model.device) if tensor is None else tensor.contiguous()
+        _broadcast(model, whole)
+        shard = shards.get(name)
+        squares.append(_squares(shard, shard.master if shard and is_bias else gradients.get(name), whole))
+    table = torch.stack(squares)
+    expected, worst_copy = table[:, 0].sqrt(), _most(model, table[:, 1].clone())
+    value, difference = model.mesh.world.sum_(table[:, 2:].contiguous()).sqrt().T
+    # A gradient that is zero but for rounding is measured against the whole model's.
+    errors = torch.maximum(difference, worst_copy.sqrt()) / expected.clamp(min=1e-6 * norm)
+    rows = zip(shapes, value.tolist(), expected.tolist(), errors.tolist(), strict=True)
+    return [Difference(*row, 1e-4 if row[0].endswith("selection_bias") else tolerance) for row in rows]
+
+
+def _squares(shard: Shard | None, local: Tensor | None, whole: Tensor) -> Tensor:
+    """Sums of squares: of `whole`, of all this rank's errors, and of its primary pieces and their errors."""
+    squares = whole.new_zeros(4, dtype=torch.float64)
+    squares[0] = whole.square().sum()
+    if shard is not None and local is not None:
+        for piece in shard.pieces:
+            error = (local[piece.local] - whole[piece.whole]).square().sum()
+            squares[1] += error
+            if piece.primary:
+                squares[2:] += torch.stack([local[piece.local].square().sum(), error])
+    return squares
+
+
+def _broadcast(model: ParallelModel, tensor: Tensor) -> Tensor:
+    if model.mesh.world.group is not None:
+        dist.broadcast(tensor, 0, group=model.mesh.world.group)
+    return tensor
+
+
+def _most(model: ParallelModel, tensor: Tensor) -> Tensor:
+    """The largest over ranks. NaN counts as the largest of all."""
+    tensor = tensor.double().nan_to_num(math.inf, math.inf)
+    if model.mesh.world.group is not None:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=model.mesh.world.group)
+    return tensor

@@ -1,0 +1,98 @@
+"""A smaller job that meets the layout as the real one does.
+
+Heads, key heads, experts, stages and every kind of layer stay. A size that a degree does not divide keeps its
+remainder.
+"""
+
+import dataclasses
+import math
+from dataclasses import replace
+
+from dropless.models.config import ModelConfig
+from dropless.models.sizes import count_parameters, state_shapes
+from dropless.parallel import Layout
+from dropless.train.job import Job
+from dropless.train.settings import with_settings
+
+
+def shrink(job: Job, most_parameters: int, longest_sequence: int) -> Job:
+    model, layout, training = job.model, job.layout, job.config.training
+    if count_parameters(model) > most_parameters:
+        model, layout = _fewest_layers(model, layout)
+    while count_parameters(model) > most_parameters and (options := _narrower(model, layout)):
+        model = min(options, key=count_parameters)
+
+    length = _at_most(longest_sequence, training.seq_len, 1, math.lcm(2, layout.tensor) * layout.context)
+    if length < training.seq_len:  # Let chunks and spans still end inside a sequence, if they did.
+        spans = {name: getattr(model, name) for name in ("attention_chunk", "temperature_span")}
+        ending = {name: min(span, length // 3 + 1) for name, span in spans.items() if span < training.seq_len}
+        model = replace(model, **ending)  # type: ignore[arg-type]
+    local_batch = min(training.local_batch_size, 2)
+    if layout.pipeline > 1:
+        size = layout.pipeline_microbatch_size
+        microbatches = min(training.local_batch_size // size, 2 * len(layout.stages(model.n_layers)))
+        layout = replace(layout, pipeline_microbatch_size=min(size, 2))
+        local_batch = microbatches * layout.pipeline_microbatch_size
+    sizes = {
+        "training.seq_len": length,
+        "training.local_batch_size": local_batch,
+        "training.global_batch_size": local_batch * min(job.microbatches, 2) * layout.data_size,
+    }
+
+    names = [name for name in state_shapes(model) if not name.endswith("selection_bias")]
+    frozen = tuple(name for name in names if name in job.execution.freeze)
+    if len(frozen) == len(names):  # What was trained lay in layers that are gone, so train the last that is left.
+        frozen = tuple(name for name in frozen if not name.startswith(f"layers.{model.n_layers - 1}."))
+    execution = replace(job.execution, freeze=frozen, loss_chunks=job.execution.loss_chunks or 2)
+    return Job(with_settings(job.config, sizes), model, layout, execution)
+
+
+def describe_shrinking(asked: Job, job: Job) -> str:
+    before, after = (dataclasses.asdict(each.model) for each in (asked, job))
+    changes = ", ".join(f"{name} {after[name]}" for name in after if after[name] != before[name])
+    shrunk = f", shrunk from {count_parameters(asked.model):,} ({changes})" if changes else ""
+    training = job.config.training
+    return (
+        f"Model: {count_parameters(job.model):,} random parameters{shrunk}\n"
+        f"Batch: {training.global_batch_size} sequences of {training.seq_len} random tokens"
+    )
+
+
+def _fewest_layers(model: ModelConfig, layout: Layout) -> tuple[ModelConfig, Layout]:
+    def kinds(config: ModelConfig) -> set[tuple[bool, bool]]:
+        return {(config.is_moe(layer), config.uses_rope(layer)) for layer in range(config.n_layers)}
+
+    stages = len(layout.stages(model.n_layers))
+    ends = min(layout.first_stage_less_layers, 1), min(layout.last_stage_less_layers, 1)
+    for count in range(max(stages + sum(ends) * (stages > 1), 2), model.n_layers):
+        fewer = replace(model, n_layers=count, n_dense_layers=min(model.n_dense_layers, 1))
+        per_stage = -(-(count + sum(ends)) // stages)
+        if kinds(fewer) == kinds(model) and -(-(count + sum(ends)) // per_stage) == stages:
+            dealing = {"first_stage_less_layers": ends[0], "last_stage_less_layers": ends[1]}
+            return fewer, replace(layout, layers_per_stage=per_stage, **dealing)  # type: ignore[arg-type]
+    return model, layout
+
+
+def _narrower(model: ModelConfig, layout: Layout) -> list[ModelConfig]:
+    """The model with one width about halved, for each that can be. Parts stay multiples of 32, as 8-bit blocks are."""
+    degrees = {"vocab_size": layout.tensor, "hidden_dim": layout.tensor, "expert_dim": layout.expert_tensor}
+    if model.kv_lora_rank:
+        heads = ["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+    else:
+        heads = ["head_dim"]
+    options = []
+    for name in ("dim", *degrees, *heads):
+        sizes = {} if model.kv_lora_rank else {"head_dim": model.qk_dim}  # so that it does not follow `dim`
+        size = sizes.get(name, getattr(model, name))
+        sizes[name] = _at_most(size // 2, size, 32, degrees.get(name, 1))
+        if name == "vocab_size" and model.pad_token_id is not None:
+            sizes["pad_token_id"] = min(model.pad_token_id, sizes[name] - 1)
+        if count_parameters(option := replace(model, **sizes)) < count_parameters(model):  # type: ignore[arg-type]
+            options.append(option)
+    return options
+
+
+def _at_most(limit: int, size: int, block: int, degree: int) -> int:
+    """`size` cut to about `limit`: whole blocks, at least one for each of `degree` ranks, and the same remainder."""
+    unit = block * degree
+    return min(size, max(limit // unit, 1) * unit + size % degree)
