@@ -1,6 +1,7 @@
 """Settings that all tests share."""
 
 import os
+import types
 
 import hypothesis
 import pytest
@@ -31,3 +32,18 @@ def fresh_start(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     notice.cache_clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def place(request, monkeypatch):
+    """Selects a back end, and fills new tensors with NaN so that an unwritten result shows."""
+    backend, device, dtype = request.param
+    monkeypatch.setenv("DROPLESS_BACKEND", backend)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        return tensor.fill_(torch.nan) if type(tensor) is torch.Tensor and tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    return types.SimpleNamespace(backend=backend, device=device, dtype=dtype)

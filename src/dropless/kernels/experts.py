@@ -187,13 +187,16 @@ def experts_up_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of `gate_up`."""
     backend, pairs = backend_for(x), Routes(*routes)
-    dx = backend.combine(backend.multiply_rows(dh, gate_up, pairs), pairs) if want_x else x.new_empty(0)
-    dgate_up = _empty_gradient(gate_up, want_gate_up)
-    if gate_up_sum is not None:
-        backend.sum_outer_products(x.contiguous(), dh, pairs, gate_up_sum.data.mT, add=True)
-    elif want_gate_up:
-        backend.sum_outer_products(x.contiguous(), dh, pairs, dgate_up.mT, add=False)
-    return dx, dgate_up
+    dgate_up, add = _empty_gradient(gate_up, want_gate_up), gate_up_sum is not None
+    out = dgate_up if gate_up_sum is None else gate_up_sum.data
+    if not want_x:
+        if want_gate_up:
+            backend.sum_outer_products(x.contiguous(), dh, pairs, out.mT, add)
+        return x.new_empty(0), dgate_up
+    rows = backend.multiply_rows(dh, gate_up, pairs)
+    if want_gate_up or add:
+        return backend.combine_and_sum_outer_products(rows, x.contiguous(), dh, pairs, out.mT, add), dgate_up
+    return backend.combine(rows, pairs), dgate_up
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:

@@ -61,3 +61,8 @@ class Backend(Protocol):
 
     def sum_outer_products(self, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
         """Write into `out` [E, d, width], or add to it, each expert's sum over its rows of token ⊗ row."""
+
+    def combine_and_sum_outer_products(
+        self, rows: Tensor, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool
+    ) -> Tensor:
+        """Both, which a back end may overlap: one is bound by memory and the other by arithmetic."""

@@ -114,6 +114,13 @@ def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Te
             out[expert] = gathered[span].T @ by_row[span]
 
 
+def combine_and_sum_outer_products(
+    rows: Tensor, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool
+) -> Tensor:
+    sum_outer_products(by_token, by_row, routes, out, add)
+    return combine(rows, routes)
+
+
 def _spans(routes: Routes) -> Iterator[tuple[int, slice]]:
     return enumerate(itertools.starmap(slice, itertools.pairwise(routes.offsets.tolist())))
 

@@ -1,0 +1,91 @@
+"""Time one MoE layer on a GPU: router included, forward and backward, bf16. Prints a JSON line for each case.
+
+python benchmarks/layer.py                       the five shapes of docs/performance.md
+python benchmarks/layer.py 4096,2880,720,32,4    tokens, dim, expert_dim, experts, top-k
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+
+import torch
+
+import dropless
+
+SHAPES = {
+    "fine": (24576, 1536, 256, 128, 8),
+    "olmoe": (16384, 2048, 1024, 64, 8),
+    "dsv3-16b": (16384, 2048, 1408, 64, 6),
+    "qwen3-30b": (16384, 2048, 768, 128, 8),
+    "llama4": (16384, 5120, 8192, 16, 1),
+}
+
+
+def wall_ms(step: Callable[[], object], rounds: int = 7) -> float:
+    times = []
+    for _ in range(rounds):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(10):
+            step()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 10)
+    return statistics.median(times)
+
+
+def kernel_times(step: Callable[[], object], runs: int = 20) -> list[tuple[str, float]]:
+    """Each kernel of a step in order, with its median time in microseconds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(runs):
+            step()
+        torch.cuda.synchronize()
+    events = sorted((event for event in profile.events() if event.device_time), key=lambda e: e.time_range.start)
+    each = round(len(events) / runs)
+    last = events[-each * (runs // 2) :]
+    return [(last[i].name, statistics.median(event.device_time for event in last[i::each])) for i in range(each)]
+
+
+def cublas_ms(tokens: int, dim: int, expert_dim: int, num_experts: int, top_k: int) -> float:
+    """The six products alone, on equal groups."""
+    rows = tokens * top_k // num_experts
+    sizes = [(rows, dim), (rows, 2 * expert_dim), (rows, expert_dim), (2 * expert_dim, dim), (dim, expert_dim)]
+    x, h, a, gate_up, down = (torch.randn(num_experts, *size, device="cuda", dtype=torch.bfloat16) for size in sizes)
+    return wall_ms(lambda: (x @ gate_up.mT, a @ down.mT, x @ down, h @ gate_up, x.mT @ a, h.mT @ x))
+
+
+def make_step(shape: tuple[int, ...], skew: float, recipe: str | None = None) -> Callable[[], object]:
+    """`skew` is the size of a direction that all tokens share, which makes some experts popular."""
+    torch.manual_seed(0)
+    layer = dropless.MoE(*shape[1:], normalize=True, device="cuda", dtype=torch.bfloat16)
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.02)
+    if recipe:
+        dropless.convert(layer, recipe)
+    x = (torch.randn(shape[:2], device="cuda") + skew * torch.randn(shape[1], device="cuda")).bfloat16()
+    leaves, dy = [x.requires_grad_(), *layer.parameters()], torch.randn_like(x)
+    return lambda: torch.autograd.grad(layer(x), leaves, dy)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shapes", nargs="*", default=list(SHAPES))
+    parser.add_argument("--skew", type=float, default=0.0, help="0.5 gives the skewed routing of the docs")
+    parser.add_argument("--recipe", help="an 8-bit recipe; the weights' casts are timed too")
+    arguments = parser.parse_args()
+    for name in arguments.shapes:
+        shape = SHAPES.get(name) or tuple(map(int, name.split(",")))
+        step = make_step(shape, arguments.skew, arguments.recipe)
+        step()
+        wall, kernels = wall_ms(step), kernel_times(step)
+        del step
+        row = {"shape": name, "wall_ms": wall, "kernel_ms": sum(time for _, time in kernels) / 1000}
+        row["cublas_ms"] = cublas_ms(*shape)
+        row = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
+        row["kernels_us"] = [(kernel[:24], round(time)) for kernel, time in kernels if time >= 20]
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+// The epilogues that apply the activation and its gradient. A lane works on eight neighbouring columns of one row.
+#pragma once
+#include "store.cuh"
+
+enum { SILU, GELU, GELU_TANH, RELU };
+constexpr int H_WIDTH = GATED ? 2 * WIDTH : WIDTH;
+
+INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+// The activation and its slope.
+INLINE float2 activate(float x) {
+  if constexpr (ACTIVATION == RELU) {
+    return x <= 0 ? float2{0, 0} : float2{x, 1};
+  } else if constexpr (ACTIVATION == GELU) {
+    const float below = 0.5f + 0.5f * erff(x * 0.70710678f);
+    return {x * below, below + x * 0.39894228f * __expf(-0.5f * x * x)};
+  } else if constexpr (ACTIVATION == GELU_TANH) {
+    const float open = sigmoid(x * (1.59576912f + 0.07135482f * x * x)), value = x * open;
+    return {value, open + value * (1 - open) * (1.59576912f + 0.21406445f * x * x)};
+  } else {
+    const float open = sigmoid(x), value = x * open;
+    return {value, open + value * (1 - open)};
+  }
+}
+
+// The part of a tile that one warp holds, and a lane's place in it at each step.
+template <int HALF_COLUMNS>
+struct Part {
+  static constexpr int LANES_PER_ROW = HALF_COLUMNS / 8;
+  static constexpr int STEPS = LANES_PER_ROW / 2;
+  int first_row, rows, first_column;
+
+  static INLINE Part of(Tile tile, int warp) {
+    const int above = strip_of(warp / 4) * BOX + warp % 4 * 16;
+    return {tile.first_row + above, tile.rows - above, tile.place * 2 * HALF_COLUMNS};
+  }
+  static INLINE int line(u32 step) { return step % STEPS * (16 / STEPS) + lane_index() / LANES_PER_ROW; }
+  static INLINE int byte() { return lane_index() % LANES_PER_ROW * 16; }
+  INLINE i64 row(u32 step) const { return first_row + line(step); }
+  INLINE int column(u32 step) const { return first_column + step / STEPS * HALF_COLUMNS + byte() / 2; }
+  INLINE bool inside(u32 step) const { return line(step) < rows && column(step) < WIDTH; }
+};
+
+INLINE void prefetch_weights(const Arguments& args, Tile tile) {
+  if (8 * lane_index() < tile.rows) prefetch_line(args.weights + tile.first_row + 8 * lane_index());
+}
+
+// Writes H and A. With a gate, a staged half is 64 gate columns and then the same 64 of up.
+struct Activate {
+  using Place = Part<GATED ? 64 : 128>;
+  static constexpr bool TRANSPOSED = false;
+  static constexpr int STEPS = Place::STEPS;
+  Place part;
+
+  using Fetched = float;  // the row's router weight
+
+  static INLINE void prefetch(const Arguments& args, Tile tile, int stages_left) {
+    if (stages_left == 0) prefetch_weights(args, tile);
+  }
+
+  INLINE void start(const Arguments&, Tile tile, int warp) { part = Place::of(tile, warp); }
+
+  INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
+    return wanted && part.inside(step) ? __ldg(args.weights + part.row(step)) : 0;
+  }
+
+  INLINE void run(const Arguments& args, u32 staging, u32 step, float weight) {
+    const u32 at = staged<256>(staging, Place::line(step), Place::byte());
+    uint4 gates = load_shared(at), ups = GATED ? load_shared(at + 128) : uint4{}, results;
+    const float before = WEIGHT_BEFORE ? weight : 1, after = WEIGHT_BEFORE && !GATED ? 1 : weight;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 gate = unpack(word(gates, i)), up = GATED ? unpack(word(ups, i)) : float2{1, 1};
+      word(results, i) = pack(activate(gate.x * before).x * up.x * after, activate(gate.y * before).x * up.y * after);
+    }
+    if (part.inside(step)) {
+      u16* h = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+      store_global(h, gates);
+      if (GATED) store_global(h + WIDTH, ups);
+      store_global(args.activation + part.row(step) * WIDTH + part.column(step), results);
+    }
+  }
+};
+
+// The staged strip is the gradient of the unweighted A. Writes the gradient of H, A again, and for each 128
+// columns a part of the router weight's gradient.
+struct ActivateBackward {
+  using Place = Part<128>;
+  static constexpr bool TRANSPOSED = false;
+  static constexpr int STEPS = Place::STEPS;
+  Place part;
+
+  struct Fetched {
+    uint4 gates, ups;
+    float weight;
+  };
+
+  // Brings the tile's H into L2 over its last eight stages. The left map, which no gather needs, describes H.
+  static INLINE void prefetch(const Arguments& args, Tile tile, int stages_left) {
+    if (stages_left == 0) prefetch_weights(args, tile);
+    if (stages_left >= 8 || !PREFETCH_H) return;
+    const int column = tile.place * TILE + (7 - stages_left) / 2 * BOX;
+    const bool is_up = stages_left % 2 == 0;
+    if (column < WIDTH && (GATED || !is_up) && elect_one()) {
+      UNROLL for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+        const int above = strip_of(warpgroup) * BOX, rows = min(tile.rows - above, BOX);
+        if (rows > 0) prefetch_box(args.left_map, ragged_box(column + is_up * WIDTH, tile.first_row + above, rows));
+      }
+    }
+  }
+
+  INLINE void start(const Arguments&, Tile tile, int warp) { part = Place::of(tile, warp); }
+
+  INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
+    Fetched fetched = {};
+    wanted = wanted && part.inside(step);
+    const u16* h = args.h + part.row(step) * H_WIDTH + part.column(step);
+    load_once_if(fetched.gates, h, wanted);
+    if (GATED) load_once_if(fetched.ups, h + WIDTH, wanted);
+    if (wanted) fetched.weight = __ldg(args.weights + part.row(step));
+    return fetched;
+  }
+
+  // One element: returns (dgate, dup, a), and adds to the router weight's gradient.
+  static INLINE float3 differentiate(float da, float gate, float up, float weight, float& dweight) {
+    const float2 f = activate(WEIGHT_BEFORE ? gate * weight : gate);
+    const float factor = WEIGHT_BEFORE && GATED ? up * weight : up;
+    const float dgate = da * f.y * factor, dup = da * f.x;
+    dweight += WEIGHT_BEFORE ? dgate * gate + (GATED ? dup * up : 0) : dup * up;
+    return {dgate * weight, dup * weight, f.x * (WEIGHT_BEFORE ? factor : up * weight)};
+  }
+
+  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched& fetched) {
+    uint4 das = load_shared(staged<256>(staging, Place::line(step), Place::byte())), dgates, dups, results;
+    float dweight = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 da = unpack(word(das, i)), gate = unpack(word(fetched.gates, i));
+      const float2 up = GATED ? unpack(word(fetched.ups, i)) : float2{1, 1};
+      const float3 low = differentiate(da.x, gate.x, up.x, fetched.weight, dweight);
+      const float3 high = differentiate(da.y, gate.y, up.y, fetched.weight, dweight);
+      word(dgates, i) = pack(low.x, high.x);
+      word(dups, i) = pack(low.y, high.y);
+      word(results, i) = pack(low.z, high.z);
+    }
+    const bool inside = part.inside(step);
+    if (inside) {
+      u16* dh = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+      store_global(dh, dgates);
+      if (GATED) store_global(dh + WIDTH, dups);
+      store_global(args.activation + part.row(step) * WIDTH + part.column(step), results);
+    } else {
+      dweight = 0;
+    }
+    UNROLL for (int apart = 8; apart; apart /= 2) dweight += __shfl_xor_sync(~0u, dweight, apart);
+    if (inside && Place::byte() == 0) {
+      args.dweight_parts[part.column(step) / 128 * args.num_rows + part.row(step)] = dweight;
+    }
+  }
+};

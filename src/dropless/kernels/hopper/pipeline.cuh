@@ -1,0 +1,332 @@
+// The persistent kernel that both products share. A Product says what its tiles are and where their operands lie.
+//
+// Tile.  A cluster of two blocks computes 256 x 256, as four strips of 64 x 256, one for each consumer warpgroup.
+//        Strips alternate between the blocks, so a tile of up to 128 lines takes half the time. So does one of up
+//        to 128 columns. A stage is 64 deep: a left box for each strip, and four right boxes that the blocks share.
+// Warps. 0-7   two consumer warpgroups; each stores its last tile in small steps while it multiplies the next
+//        8     (first block only) claims tiles from a global counter and sends them to both blocks
+//        9     loads by TMA: half of the right boxes for both blocks, and the left boxes unless they are gathered
+//        10-11 gather the left boxes with cp.async
+// Barriers. full[stage]: warp 9's bytes, and each gathering thread.  empty[stage]: both blocks' consumer warps.
+//           posted[slot]: a tile has arrived.  taken[slot]: every warp of both blocks has read it.
+#pragma once
+#include "combine.cuh"
+#include "wgmma.cuh"
+
+constexpr int TILE = 256;
+constexpr int STAGES = 4;
+constexpr int THREADS = 384;
+constexpr int STAGE_BYTES = 6 * BOX_BYTES;
+constexpr int STAGING_BYTES = 4096;  // for each consumer warp
+
+struct Arguments {
+  TensorMap left_map, right_map;
+  const u16* gathered;
+  const int *offsets, *busiest, *tokens;
+  const float* weights;
+  u32* counter;  // zero before and after each launch
+  void* out;
+  u16* activation;
+  const u16* h;
+  float* dweight_parts;
+  i64 num_rows;
+  CombineArguments combine;
+};
+
+struct Tile {
+  int expert;  // negative when no work is left
+  int first_row, rows;
+  int place;  // the Product's own numbering of the tile within its expert
+};
+
+// Offsets in shared memory.
+struct Shared {
+  u32 base;
+  INLINE u32 left(int stage, int warpgroup) const { return base + stage * STAGE_BYTES + warpgroup * BOX_BYTES; }
+  INLINE u32 right(int stage) const { return left(stage, 2); }
+  INLINE u32 staging(int warp) const { return base + STAGES * STAGE_BYTES + warp * STAGING_BYTES; }
+  INLINE u32 tile(int slot) const { return staging(8) + 16 * slot; }
+  INLINE u32 full(int stage) const { return tile(SLOTS) + 8 * stage; }
+  INLINE u32 empty(int stage) const { return full(STAGES + stage); }
+  INLINE u32 posted(int slot) const { return empty(STAGES + slot); }
+  INLINE u32 taken(int slot) const { return posted(SLOTS + slot); }
+};
+
+// A position in a ring whose size is a power of two, and the parity of its barrier's phase.
+template <int SIZE>
+struct Ring {
+  u32 turn = 0;
+  INLINE int index() const { return turn % SIZE; }
+  INLINE int previous() const { return (turn - 1) % SIZE; }
+  INLINE int parity() const { return turn / SIZE & 1; }
+};
+
+INLINE int strip_of(int warpgroup) { return 2 * warpgroup + cluster_rank(); }
+
+// Coordinates in a map made by `ragged_rows_map`: a box of `rows` rows, and zeros below them.
+INLINE int4 ragged_box(int column, int first_row, int rows) { return {column, BOX - rows, first_row + rows, 0}; }
+
+// Lane i gets the tokens of the tile's rows `skip` + i and `skip` + 32 + i. Past the last row its token repeats:
+// that is cheaper than a mask, and such rows are either not stored or multiplied by zeros.
+INLINE int2 load_tokens(const Arguments& args, Tile tile, int skip) {
+  if (tile.rows == 0) return {0, 0};
+  const int* tokens = args.tokens + tile.first_row;
+  const int row = skip + lane_index();
+  return {__ldg(tokens + min(row, tile.rows - 1)), __ldg(tokens + min(row + 32, tile.rows - 1))};
+}
+
+// The token whose row this lane helps to copy in the i-th of the 16 rounds that fill a box.
+INLINE u32 token_in_round(int2 tokens, int i) {
+  return __shfl_sync(~0u, i < 8 ? tokens.x : tokens.y, i % 8 * 4 + lane_index() / 8);
+}
+
+// One warp fills a box with 64 columns of the tokens' rows, four rows a round; or with zeros unless `real`.
+template <int PITCH, class Tokens>
+INLINE void gather_box(u32 box, const u16* matrix, int column, bool real, Tokens token) {
+  const int line = lane_index() / 8, piece = lane_index() % 8;
+  const bool inside = PITCH % BOX == 0 || column + 8 * piece < PITCH;
+  const u16* from = matrix + (inside ? column + 8 * piece : 0);
+  const u32 to = box + line * 128 + (piece ^ line) * 16;
+  UNROLL for (int i = 0; i < 16; ++i) {
+    copy_16_bytes_or_zero((to ^ i % 2 * 64) + i * 512, row_of<PITCH>(from, token(i)), inside && real);
+  }
+}
+
+INLINE bool next_tile(Shared shared, Ring<SLOTS>& slot, Tile& tile) {
+  barrier_wait(shared.posted(slot.index()), slot.parity());
+  const uint4 words = load_shared(shared.tile(slot.index()));
+  tile = {uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)};
+  if (lane_index() == 0) barrier_arrive(shared.taken(slot.index()), 0);
+  ++slot.turn;
+  return tile.expert >= 0;
+}
+
+template <class Product>
+INLINE void post_tiles(const Arguments& args, Shared shared) {
+  typename Product::Order order(args);
+  // Each cluster claims one number past the last tile. The final claim wraps the counter to zero.
+  const u32 last_claim = order.total + gridDim.x / 2 - 1;
+  for (Ring<SLOTS> slot;; ++slot.turn) {
+    barrier_wait(shared.taken(slot.index()), slot.parity() ^ 1);
+    const int number = uniform(lane_index() == 0 ? atomicInc(args.counter, last_claim) : 0);
+    const Tile tile = number < order.total ? order.find(args, number) : Tile{-1};
+    if (lane_index() < 2) {
+      const int4 words = {tile.expert, tile.first_row, tile.rows, tile.place};
+      send(shared.tile(slot.index()), words, shared.posted(slot.index()), lane_index());
+    }
+    if (tile.expert < 0) return;
+  }
+}
+
+template <class Product>
+INLINE void load_boxes(const Arguments& args, Shared shared) {
+  Ring<SLOTS> slot;
+  Ring<STAGES> stage;
+  for (Tile tile; next_tile(shared, slot, tile);) {
+    const int right_boxes = Product::is_wide(tile) ? 4 : 2;
+    const int left_boxes = Product::GATHERS ? 0 : Product::has(tile, strip_of(0)) + Product::has(tile, strip_of(1));
+    NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
+      const int s = stage.index();
+      barrier_wait(shared.empty(s), stage.parity() ^ 1);
+      if (elect_one()) {
+        barrier_arrive_expecting(shared.full(s), (left_boxes + right_boxes) * BOX_BYTES);
+        UNROLL for (int i = 0; i < 2; ++i) {
+          if (const int box = 2 * i + cluster_rank(); box < right_boxes) {
+            const int4 at = Product::right_box(tile, box, done);
+            load_box_for_both(shared.right(s) + box * BOX_BYTES, args.right_map, at, shared.full(s));
+          }
+          if constexpr (!Product::GATHERS) {
+            const int4 at = Product::left_box(tile, strip_of(i), done);
+            if (i < left_boxes) load_box(shared.left(s, i), args.left_map, at, shared.full(s));
+          }
+        }
+      }
+      Product::Epilogue::prefetch(args, tile, (Product::depth(tile) - done - 1) / BOX);
+    }
+  }
+}
+
+template <class Product>
+INLINE void gather_boxes(const Arguments& args, Shared shared, int warpgroup) {
+  Ring<SLOTS> slot;
+  Ring<STAGES> stage;
+  for (Tile tile; next_tile(shared, slot, tile);) {
+    typename Product::Gather gather(args, tile, strip_of(warpgroup));
+    NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
+      barrier_wait(shared.empty(stage.index()), stage.parity() ^ 1);
+      if (Product::has(tile, strip_of(warpgroup))) gather.fill(args, tile, shared.left(stage.index(), warpgroup), done);
+      barrier_arrive_after_copies(shared.full(stage.index()));
+    }
+  }
+}
+
+// Rounds a finished strip to 16 bits, so that its sums are free for the next tile, and hands it to the Epilogue in
+// two halves of 128 columns: one waits in registers while the other is in shared memory.
+template <class Epilogue>
+struct Drain {
+  Epilogue epilogue;
+  u32 waiting[32];
+  int step = 0, steps = 0;
+
+  INLINE void start(const Arguments& args, Shared shared, int warp, Tile tile, bool wide, float (&sums)[128]) {
+    epilogue.start(args, tile, warp);
+    stage(shared, warp, [&](int i) { return pack(sums[2 * i], sums[2 * i + 1]); });
+    UNROLL for (int i = 0; i < 32; ++i) waiting[i] = pack(sums[64 + 2 * i], sums[65 + 2 * i]);
+    step = 0;
+    steps = (1 + wide) * Epilogue::STEPS;
+  }
+
+  INLINE auto fetch(const Arguments& args) const { return epilogue.fetch(args, step, step != steps); }
+
+  INLINE void advance(const Arguments& args, Shared shared, int warp, typename Epilogue::Fetched fetched) {
+    if (step == steps) return;
+    if (step == Epilogue::STEPS) stage(shared, warp, [&](int i) { return waiting[i]; });
+    epilogue.run(args, shared.staging(warp), step++, fetched);
+  }
+
+  INLINE void finish(const Arguments& args, Shared shared, int warp) {
+    NO_UNROLL while (step != steps) advance(args, shared, warp, fetch(args));
+  }
+
+  // A warp's staging area holds 16 lines of 128 columns. TRANSPOSED, it holds 32 columns of the warpgroup's 64
+  // lines. Pieces of 16 bytes are swizzled by the staged row.
+  template <class Pairs>
+  INLINE void stage(Shared shared, int warp, Pairs pair) {
+    constexpr bool TRANSPOSED = Epilogue::TRANSPOSED;
+    const int lane = lane_index();
+    const u32 area = shared.staging(TRANSPOSED ? warp & 4 : warp);
+    const u32 first = TRANSPOSED ? (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16
+                                 : lane % 16 * 256 + (lane / 16 ^ lane % 8) * 16;
+    TRANSPOSED ? warpgroup_sync(warp / 4) : __syncwarp();
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 at = TRANSPOSED ? first + i * 16 * 128 : (first ^ i % 4 * 32) + i / 4 * 128;
+      store_matrices<TRANSPOSED>(area + at, pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+    }
+    TRANSPOSED ? warpgroup_sync(warp / 4) : __syncwarp();
+  }
+};
+
+template <class Product>
+struct Consumer {
+  const Arguments& args;
+  const Shared shared;
+  const int warp;
+  Ring<STAGES> stage;
+  Drain<typename Product::Epilogue> drain;
+  typename Product::SideJob side_job{warp};
+
+  INLINE void release(int index) {
+    if (lane_index() < 2) barrier_arrive(shared.empty(index), lane_index());
+  }
+
+  template <bool WIDE>
+  INLINE void multiply(Tile tile, float (&sums)[128]) {
+    const int depth = Product::depth(tile);
+    const auto multiply_slice = [&](int done, int slice) {
+      const u32 left = shared.left(stage.index(), warp / 4), right = shared.right(stage.index());
+      wgmma<WIDE, Product::LEFT_ACROSS, Product::RIGHT_ACROSS>(sums, left, right, slice, done + slice);
+    };
+    int done = 0;
+    NO_UNROLL for (; done < depth - (Product::SHORT_TAIL ? 48 : 0); done += BOX, ++stage.turn) {
+      barrier_wait(shared.full(stage.index()), stage.parity());
+      // Global loads fly while the products are issued. The assembler would not let them cross the loop's head.
+      const auto for_drain = drain.fetch(args);
+      auto for_side_job = side_job.fetch(args.combine);
+      wgmma_fence();
+      UNROLL for (int slice = 0; slice < 4; ++slice) multiply_slice(done, slice);
+      wgmma_commit();
+      if (!WAIT_ALL) {
+        wgmma_wait<1>();
+        if (done) release(stage.previous());
+      }
+      drain.advance(args, shared, warp, for_drain);
+      side_job.advance(args.combine, for_side_job, args.combine.period);
+      if (WAIT_ALL) {
+        wgmma_wait<0>();
+        release(stage.index());
+      }
+    }
+    if (Product::SHORT_TAIL && done < depth) {
+      barrier_wait(shared.full(stage.index()), stage.parity());
+      NO_UNROLL for (int slice = 0; done + 16 * slice < depth; ++slice) {
+        wgmma_fence();
+        multiply_slice(done, slice);
+        wgmma_commit();
+      }
+      wgmma_wait<0>();
+      if (!WAIT_ALL && done) release(stage.previous());
+      if (WAIT_ALL) release(stage.index());
+      ++stage.turn;
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    if (!WAIT_ALL) release(stage.previous());
+    drain.finish(args, shared, warp);
+    drain.start(args, shared, warp, tile, WIDE, sums);
+  }
+
+  INLINE void stand_by(Tile tile) {
+    NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
+      barrier_wait(shared.full(stage.index()), stage.parity());
+      release(stage.index());
+      drain.advance(args, shared, warp, drain.fetch(args));
+    }
+  }
+
+  INLINE void run() {
+    Ring<SLOTS> slot;
+    float sums[128];
+    for (Tile tile; next_tile(shared, slot, tile);) {
+      if (!Product::has(tile, strip_of(warp / 4))) {
+        stand_by(tile);
+      } else if (Product::is_wide(tile)) {
+        multiply<true>(tile, sums);
+      } else {
+        multiply<false>(tile, sums);
+      }
+    }
+    drain.finish(args, shared, warp);
+    side_job.finish(args.combine);
+  }
+};
+
+template <class Product>
+INLINE void run_pipeline(const Arguments& args) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  const Shared shared = {u32(__cvta_generic_to_shared(memory))};
+  const int warp = uniform(threadIdx.x / 32);
+  constexpr int GATHER_WARPS = Product::GATHERS ? 2 : 0;
+  if (threadIdx.x == 0) {
+    UNROLL for (int stage = 0; stage < STAGES; ++stage) {
+      barrier_init(shared.full(stage), 1 + 32 * GATHER_WARPS);
+      barrier_init(shared.empty(stage), 2 * 8);
+    }
+    UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
+      barrier_init(shared.posted(slot), 1);
+      barrier_init(shared.taken(slot), 2 * (9 + GATHER_WARPS));
+    }
+    barrier_init_fence();
+  }
+  cluster_sync();
+
+  // A block must outlive the other's arrivals at its barriers, hence the last synchronisation.
+  if (warp < 8) {
+    take_registers<(504 - Product::PRODUCER_REGISTERS) / 2>();
+    Consumer<Product>{args, shared, warp}.run();
+    cluster_sync();
+  } else {
+    yield_registers<Product::PRODUCER_REGISTERS>();
+    if (warp == 8) {
+      if (cluster_rank() == 0) post_tiles<Product>(args, shared);
+    } else if (warp == 9) {
+      load_boxes<Product>(args, shared);
+    } else if constexpr (Product::GATHERS) {
+      gather_boxes<Product>(args, shared, warp - 10);
+      asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+    __syncwarp();
+    cluster_sync();
+  }
+}
+
+#define KERNEL extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)

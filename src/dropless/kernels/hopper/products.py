@@ -1,0 +1,197 @@
+"""The Hopper back end: the products in CUDA C++, and Triton for everything else and for what they cannot take."""
+
+import functools
+import struct
+from ctypes import c_void_p
+
+import torch
+from torch import Tensor
+
+from dropless.kernels.hopper import compiler, driver, variants
+from dropless.kernels.interface import Form, Routes
+from dropless.kernels.triton import products as portable
+from dropless.kernels.triton.combine import combine, sum_parts
+from dropless.kernels.triton.routing import choose, count, sort_pairs
+from dropless.messages import notice
+
+__all__ = portable.__all__
+
+# As in pipeline.cuh.
+_THREADS = 384
+_SHARED_BYTES = 4 * 6 * 8192 + 8 * 4096 + 256
+_ARGUMENTS = struct.Struct("<128s128s14Q2i8x")
+_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
+    width = gate_up.shape[1] // (1 + form.gated)
+    kernel, matrices = _rows_kernel("project_up", gate_up.mT, width, routes, form)
+    if kernel is None:
+        return portable.project_up(x, gate_up, routes, form)
+    h, a = x.new_empty(len(routes.tokens), gate_up.shape[1]), x.new_empty(len(routes.tokens), width)
+    _launch(kernel, routes, h, right_map=_matrices_map(matrices, width), gathered=_aligned(x), activation=a)
+    return h, a
+
+
+def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
+    width = matrices.shape[2]
+    kernel, matrices = _rows_kernel("multiply_rows", matrices, width, routes, None)
+    if kernel is None:
+        return portable.multiply_rows(rows, matrices, routes)
+    rows, out = _aligned(rows), rows.new_empty(len(rows), width)
+    _launch(kernel, routes, out, left_map=_ragged_rows_map(rows), right_map=_matrices_map(matrices, width))
+    return out
+
+
+def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
+    width = down.shape[2]
+    kernel, down = _rows_kernel("project_back", down, width, routes, form)
+    if kernel is None:
+        return portable.project_back(dy, down, h, routes, form)
+    dh, a = h.new_empty(h.shape), h.new_empty(len(h), width)
+    parts = routes.weights.new_empty(-(-width // 128), len(h))
+    h, dy = _aligned(h), _aligned(dy)
+    left_map, right_map = _ragged_rows_map(h), _matrices_map(down, width)
+    _launch(kernel, routes, dh, left_map=left_map, right_map=right_map, gathered=dy, activation=a, h=h, parts=parts)
+    return dh, a, sum_parts(parts, routes)
+
+
+def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
+    kernel = _depth_kernel(by_row.dtype, routes, out, add, 0)
+    if kernel is None:
+        portable.sum_outer_products(by_token, by_row, routes, out, add)
+    else:
+        by_row = _aligned(by_row)
+        _launch(kernel, routes, out, right_map=_ragged_rows_map(by_row), gathered=_aligned(by_token))
+
+
+def combine_and_sum_outer_products(
+    rows: Tensor, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool
+) -> Tensor:
+    num_tokens, top_k = routes.rows.shape
+    # The product's stages for each step of the sum (combine.cuh). With fewer than two, loads would stall the product.
+    stages = by_row.numel() // max(1, 1024 * num_tokens * -(-top_k // 4))
+    kernel = _depth_kernel(by_row.dtype, routes, out, add, top_k) if stages >= 2 else None
+    if kernel is None:
+        sum_outer_products(by_token, by_row, routes, out, add)
+        return combine(rows, routes)
+    by_row, combined = _aligned(by_row), rows.new_empty(by_token.shape)
+    _launch(
+        kernel,
+        routes,
+        out,
+        right_map=_ragged_rows_map(by_row),
+        gathered=_aligned(by_token),
+        combining=(rows, combined),
+        period=max(2, stages * 7 // 8),
+    )
+    return combined
+
+
+def _depth_kernel(dtype: torch.dtype, routes: Routes, out: Tensor, add: bool, choices: int) -> c_void_p | None:
+    num_experts, height, width = out.shape
+    transposed = not out.is_contiguous()
+    dense = (out.mT if transposed else out).is_contiguous() and out.data_ptr() % 16 == 0
+    if dtype not in _DTYPES or not dense or not _suits(routes, height, width):
+        return None
+    variant = variants.ragged_depth(dtype == torch.float16, num_experts, height, width, transposed, add, choices)
+    return _kernel(variant, out.device.index)
+
+
+def _suits(routes: Routes, *widths: int) -> bool:
+    if any(width % 8 for width in widths):
+        notice("The Hopper kernels need widths that are multiples of 8, so these experts run on the Triton kernels.")
+        return False
+    return all(widths) and len(routes.tokens) > 0
+
+
+def _rows_kernel(
+    name: str, matrices: Tensor, width: int, routes: Routes, form: Form | None
+) -> tuple[c_void_p | None, Tensor]:
+    """The kernel if it can run, and the matrices [E, depth, columns] in a layout that the copy engine reads."""
+    num_experts, depth, _ = matrices.shape
+    if matrices.dtype not in _DTYPES or not _suits(routes, depth, width):
+        return None, matrices
+    unit, *others = sorted(matrices.stride())
+    if unit != 1 or matrices.stride(0) == 1 or any(stride % 8 for stride in others) or matrices.data_ptr() % 16:
+        matrices = matrices.new_empty(matrices.shape).copy_(matrices)
+    float16, across = matrices.dtype == torch.float16, matrices.stride(2) == 1
+    variant = variants.ragged_rows(name, float16, num_experts, depth, width, across, form)
+    return _kernel(variant, matrices.device.index), matrices
+
+
+@functools.cache
+def _kernel(variant: variants.Variant, device: int) -> c_void_p | None:
+    try:
+        return driver.load(compiler.cubin(variant.file, dict(variant.constants)), variant.name, device, _SHARED_BYTES)
+    except compiler.Unavailable as reason:
+        notice(f"The Hopper kernels cannot run here, so the slower Triton kernels take over: {reason}")
+        return None
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    return rows.clone() if rows.data_ptr() % 16 else rows
+
+
+Map = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+
+def _matrices_map(matrices: Tensor, width: int) -> Map:
+    """Axes: depth and width in memory order, gate or up, expert."""
+    (num_experts, depth, columns), (expert_step, depth_step, column_step) = matrices.shape, matrices.stride()
+    plane, step = ((width, depth), depth_step) if column_step == 1 else ((depth, width), column_step)
+    strides = (2 * step, 2 * width * column_step, 2 * expert_step)
+    return matrices.data_ptr(), (*plane, columns // width, num_experts), strides
+
+
+def _ragged_rows_map(rows: Tensor) -> Map:
+    """Reads any run of up to 64 rows, padded with zeros: the idea of `triton.tools.ragged_tma`.
+
+    Two axes both step by a row. A box starts so far along the first, of length 64, that it leaves the map after
+    the wanted number of rows; the second moves it to the wanted place. No address outside `rows` is formed.
+    """
+    num_rows, width = rows.shape
+    return rows.data_ptr() - 64 * 2 * width, (width, 64, num_rows + 1, 1), (2 * width,) * 3
+
+
+def _launch(
+    kernel: c_void_p,
+    routes: Routes,
+    out: Tensor,
+    *,
+    right_map: Map,
+    left_map: Map | None = None,
+    gathered: Tensor | None = None,
+    activation: Tensor | None = None,
+    h: Tensor | None = None,
+    parts: Tensor | None = None,
+    combining: tuple[Tensor, Tensor] | None = None,
+    period: int = 0,
+) -> None:
+    device = out.device.index
+    driver.use_device(device)
+    stream = torch.cuda.current_stream(device).cuda_stream
+    # A captured graph may be replayed on any stream, so it gets a counter of its own.
+    counter = (_counter.__wrapped__ if torch.cuda.is_current_stream_capturing() else _counter)(device, stream)
+    tensors = gathered, *routes[:4], counter, out, activation, h, parts
+    argument = _ARGUMENTS.pack(
+        driver.tensor_map(*left_map) if left_map else b"",
+        driver.tensor_map(*right_map),
+        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        len(routes.tokens),
+        *((combining[0].data_ptr(), routes.rows.data_ptr(), combining[1].data_ptr()) if combining else (0, 0, 0)),
+        len(routes.rows),
+        period,
+    )
+    driver.launch(kernel, _blocks(device), _THREADS, _SHARED_BYTES, stream, argument)
+
+
+@functools.cache
+def _counter(device: int, stream: int) -> Tensor:
+    """Where the clusters claim tiles. Each launch leaves it at zero for the next on its stream."""
+    return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
+
+
+@functools.cache
+def _blocks(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count // 2 * 2

@@ -1,0 +1,100 @@
+// out[row] = left[row] x matrix[expert of row], for rows of DEPTH and matrices of DEPTH x WIDTH.
+//
+// A tile is up to 256 rows of one expert by 256 columns. `pipeline.cuh` has the warp roles and barriers.
+// KIND is PLAIN (the left rows are in expert order), UP (gathered, then the activation) or BACK (gathered, then
+// the activation's gradient). MATRIX_ACROSS says that the matrices' contiguous axis is WIDTH.
+#include "activation.cuh"
+
+enum { PLAIN, UP, BACK };
+
+struct StoreRows : Store<WIDTH, false, false, (DEPTH > 8 * BOX ? 4 : DEPTH > 2 * BOX ? 2 : 1)> {
+  INLINE void start(const Arguments&, Tile tile, int warp) {
+    const auto part = Part<128>::of(tile, warp);
+    corner = i64(part.first_row) * WIDTH + part.first_column;
+    rows = part.rows;
+    columns = WIDTH - part.first_column;
+  }
+};
+
+template <int> struct EpilogueOf { using Type = StoreRows; };
+template <> struct EpilogueOf<UP> { using Type = Activate; };
+template <> struct EpilogueOf<BACK> { using Type = ActivateBackward; };
+
+struct RaggedRows {
+  using Epilogue = EpilogueOf<KIND>::Type;
+  using SideJob = Combine<WIDTH, 0>;
+  static constexpr bool GATHERS = KIND != PLAIN, LEFT_ACROSS = false, RIGHT_ACROSS = MATRIX_ACROSS;
+  static constexpr bool SHORT_TAIL = false;
+  static constexpr int PRODUCER_REGISTERS = 56;
+  static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
+  static constexpr int COLUMNS = PAIRED ? TILE / 2 : TILE;
+  static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS);
+
+  static INLINE int depth(Tile) { return DEPTH; }
+  static INLINE bool has(Tile tile, int strip) { return strip * BOX < tile.rows; }
+  static INLINE bool is_wide(Tile tile) {
+    return WIDTH - (ACROSS - 1) * COLUMNS > COLUMNS / 2 || (ACROSS > 1 && tile.place < ACROSS - 1);
+  }
+
+  static INLINE int4 left_box(Tile tile, int strip, int done) {
+    return ragged_box(done, tile.first_row + strip * BOX, min(tile.rows - strip * BOX, BOX));
+  }
+
+  static INLINE int4 right_box(Tile tile, int box, int done) {
+    const int column = tile.place * COLUMNS + (PAIRED ? box / 2 : box) * BOX, half = PAIRED ? box % 2 : 0;
+    return RIGHT_ACROSS ? int4{column, done, half, tile.expert} : int4{done, column, half, tile.expert};
+  }
+
+  struct Gather {
+    u32 tokens[16];
+    INLINE Gather(const Arguments& args, Tile tile, int strip) {
+      const int2 loaded = load_tokens(args, tile, strip * BOX);
+      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(loaded, i);
+    }
+    INLINE void fill(const Arguments& args, Tile, u32 box, int done) {
+      gather_box<DEPTH>(box, args.gathered, done, true, [&](int i) { return tokens[i]; });
+    }
+  };
+
+  // Tiles are numbered by expert. Within one, GROUP row tiles sweep the columns together, to share L2.
+  // The warp looks at 32 experts at a time, and only ever moves on.
+  struct Order {
+    int total = 0, first_expert = -32, tiles_before = 0;
+    int first_row, rows, tiles_so_far = 0;  // of the lane's expert
+
+    static INLINE int rows_of(const Arguments& args, int expert) {
+      return expert < EXPERTS ? __ldg(args.offsets + expert + 1) - __ldg(args.offsets + expert) : 0;
+    }
+    static INLINE int tiles_for(int rows) { return ceil_div(rows, TILE) * ACROSS; }
+
+    INLINE Order(const Arguments& args) {
+      for (int expert = lane_index(); expert < EXPERTS; expert += 32) total += tiles_for(rows_of(args, expert));
+      total = __reduce_add_sync(~0u, total);
+    }
+
+    INLINE Tile find(const Arguments& args, int number) {
+      while (number >= __shfl_sync(~0u, tiles_so_far, 31)) {
+        tiles_before = __shfl_sync(~0u, tiles_so_far, 31);
+        first_expert += 32;
+        first_row = __ldg(args.offsets + min(first_expert + lane_index(), EXPERTS));
+        rows = rows_of(args, first_expert + lane_index());
+        tiles_so_far = tiles_for(rows);
+        UNROLL for (int apart = 1; apart < 32; apart *= 2) {
+          const int below = __shfl_up_sync(~0u, tiles_so_far, apart);
+          if (lane_index() >= apart) tiles_so_far += below;
+        }
+        tiles_so_far += tiles_before;
+      }
+      const int owner = __popc(__ballot_sync(~0u, tiles_so_far <= number));
+      const int its_rows = __shfl_sync(~0u, rows, owner);
+      const int within = number - __shfl_sync(~0u, tiles_so_far, owner) + tiles_for(its_rows);
+      const int group_start = within / (GROUP * ACROSS) * GROUP, in_group = within % (GROUP * ACROSS);
+      const int group_size = min(GROUP, ceil_div(its_rows, TILE) - group_start);
+      const int above = (group_start + in_group % group_size) * TILE;
+      const int its_first_row = __shfl_sync(~0u, first_row, owner);
+      return {first_expert + owner, its_first_row + above, min(its_rows - above, TILE), in_group / group_size};
+    }
+  };
+};
+
+KERNEL NAME(const __grid_constant__ Arguments args) { run_pipeline<RaggedRows>(args); }

@@ -1,0 +1,54 @@
+// The epilogue that only writes a staged strip: as it is, or added to an fp32 matrix.
+#pragma once
+#include "pipeline.cuh"
+
+// Where the staged row `row` keeps its byte `byte`.
+template <int ROW_BYTES>
+INLINE u32 staged(u32 staging, u32 row, u32 byte) {
+  return staging + row * ROW_BYTES + (byte ^ row % 8 * 16);
+}
+
+// The output has rows of PITCH elements. Each half of the strip takes HALF_STEPS steps.
+template <int PITCH, bool TRANSPOSE, bool ADD, int HALF_STEPS>
+struct Store {
+  static constexpr bool TRANSPOSED = TRANSPOSE;
+  static constexpr int STEPS = HALF_STEPS;
+  static constexpr int ROW_BYTES = TRANSPOSE ? 128 : 256;
+  static constexpr int PER_LANE = ADD ? 4 : 8;  // elements, which make 16 bytes of output
+  static constexpr int LANES_PER_ROW = ROW_BYTES / 2 / PER_LANE;
+  static constexpr int ROWS_PER_STEP = STAGING_BYTES / ROW_BYTES / STEPS;
+
+  i64 corner;          // of the warp's part, in elements
+  int rows, columns;   // that the output has from there on
+
+  struct Fetched {};
+  static INLINE void prefetch(const Arguments&, Tile, int) {}
+  INLINE Fetched fetch(const Arguments&, u32, bool) const { return {}; }
+
+  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched&) {
+    constexpr int AT_ONCE = 32 / LANES_PER_ROW;
+    const u32 half = step / STEPS, own_column = lane_index() % LANES_PER_ROW * PER_LANE;
+    const u32 first = step % STEPS * ROWS_PER_STEP + lane_index() / LANES_PER_ROW;
+    const int row = first + (TRANSPOSE ? 128 * half : 0), column = own_column + (TRANSPOSE ? 0 : 128 * half);
+    const int rows_left = column < columns ? rows - row : 0;
+    const i64 at = corner + i64(row) * PITCH + column;
+    if constexpr (ADD) {
+      uint2 values[ROWS_PER_STEP / AT_ONCE];
+      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
+        values[i / AT_ONCE] = load_shared_8_bytes(staged<ROW_BYTES>(staging, first + i, 2 * own_column));
+      }
+      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
+        const uint2 value = values[i / AT_ONCE];
+        if (i < rows_left) add_global((float*)args.out + at + i * PITCH, unpack(value.x), unpack(value.y));
+      }
+    } else {
+      uint4 values[ROWS_PER_STEP / AT_ONCE];
+      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
+        values[i / AT_ONCE] = load_shared(staged<ROW_BYTES>(staging, first + i, 2 * own_column));
+      }
+      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
+        if (i < rows_left) store_global((u16*)args.out + at + i * PITCH, values[i / AT_ONCE]);
+      }
+    }
+  }
+};

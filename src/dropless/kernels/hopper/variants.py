@@ -1,0 +1,61 @@
+"""Which compile-time constants each product is built with. Widths are among them; token counts never are."""
+
+import os
+from typing import NamedTuple
+
+from dropless.kernels.interface import ACTIVATIONS, Form
+
+_KINDS = ("multiply_rows", "project_up", "project_back")
+TUNING: dict[str, object] = {}
+
+
+class Variant(NamedTuple):
+    file: str
+    name: str
+    constants: tuple[tuple[str, object], ...]
+
+
+def ragged_rows(
+    name: str, float16: bool, num_experts: int, depth: int, width: int, matrix_across: bool, form: Form | None
+) -> Variant:
+    form = form or Form(ACTIVATIONS[0], False, False)
+    return _variant(
+        "ragged_rows.cu",
+        name,
+        float16,
+        KIND=_KINDS.index(name),
+        EXPERTS=num_experts,
+        DEPTH=depth,
+        WIDTH=width,
+        MATRIX_ACROSS=matrix_across,
+        ACTIVATION=ACTIVATIONS.index(form.activation),
+        GATED=form.gated,
+        WEIGHT_BEFORE=form.weight_before,
+        GROUP=8,
+        PREFETCH_H=1,
+    )
+
+
+def ragged_depth(
+    float16: bool, num_experts: int, height: int, width: int, transposed: bool, add: bool, combine_choices: int
+) -> Variant:
+    return _variant(
+        "ragged_depth.cu",
+        "sum_outer_products",
+        float16,
+        EXPERTS=num_experts,
+        HEIGHT=height,
+        WIDTH=width,
+        OUT_TRANSPOSED=transposed,
+        ADD_TO_OUT=add,
+        COMBINE_CHOICES=combine_choices,
+        DRAIN_STEPS=4,
+        SKIP_TAIL=1,
+    )
+
+
+def _variant(file: str, name: str, float16: bool, **constants: object) -> Variant:
+    debug = os.environ.get("DROPLESS_DEBUG_KERNELS") == "1"
+    common = {"NAME": name, "FLOAT16": float16, "DEBUG": debug, "SLOTS": 2, "WAIT_ALL": 0}
+    common |= {"GATHER_HINT": '""', "STORE_HINT": '""', "LOAD_HINT": '".nc.L1::no_allocate"'}
+    return Variant(file, name, tuple((common | constants | TUNING).items()))

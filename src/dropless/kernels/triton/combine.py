@@ -1,0 +1,50 @@
+"""From rows in expert order back to tokens. Each sum runs in a fixed order, so results repeat bit for bit."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dropless.kernels.interface import Routes
+from dropless.kernels.triton.routing import INVALID
+
+
+@triton.jit(do_not_specialize=["T"])
+def _combine(
+    values, rows, out, T, WIDTH: tl.constexpr, K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr
+):  # fmt: skip
+    across: tl.constexpr = (WIDTH + BLOCK_W - 1) // BLOCK_W
+    token = (tl.program_id(0) // across).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    column = (tl.program_id(0) % across) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
+    inside = (token < T) & (column < WIDTH)
+    total = tl.zeros([BLOCK_T, BLOCK_W], tl.float32)
+    for k in tl.static_range(K):
+        row = tl.load(rows + token * K + k, token < T, other=0)
+        total += tl.load(values + row.to(tl.int64) * WIDTH + column, inside & (row >= 0), other=0.0).to(tl.float32)
+        total += tl.where(row == INVALID, float("nan"), 0.0)
+    tl.store(out + token * WIDTH + column, total, inside)
+
+
+def combine(rows: Tensor, routes: Routes) -> Tensor:
+    (num_tokens, top_k), width = routes.rows.shape, rows.shape[1]
+    out = rows.new_empty(num_tokens, width)
+    block_t, block_w = (2 if top_k >= 4 else 8), 512
+    grid = triton.cdiv(num_tokens, block_t) * triton.cdiv(width, block_w)
+    _combine[(grid,)](rows, routes.rows, out, num_tokens, width, top_k, block_t, block_w)
+    return out
+
+
+@triton.jit(do_not_specialize=["num_pairs", "num_rows"])
+def _sum_parts(parts, rows, out, num_pairs, num_rows, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + pair, pair < num_pairs, other=-1)
+    total = tl.zeros([BLOCK], tl.float32)
+    for part in range(PARTS):
+        total += tl.load(parts + part * num_rows.to(tl.int64) + row, row >= 0, other=0.0)
+    tl.store(out + pair, total, pair < num_pairs)
+
+
+def sum_parts(parts: Tensor, routes: Routes) -> Tensor:
+    """[T, K] sums over the first axis of `parts` [any, P]."""
+    out = parts.new_empty(routes.rows.shape)
+    _sum_parts[(triton.cdiv(out.numel(), 128),)](parts, routes.rows, out, out.numel(), parts.shape[1], len(parts), 128)
+    return out

@@ -1,0 +1,96 @@
+"""The Triton back end: allocates results, chooses tiles and launches the kernels."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from dropless.kernels.interface import Form, Routes
+from dropless.kernels.triton import ragged
+from dropless.kernels.triton.combine import combine, sum_parts
+from dropless.kernels.triton.routing import choose, count, sort_pairs
+
+__all__ = [
+    "choose", "combine", "combine_and_sum_outer_products", "count", "multiply_rows", "project_back", "project_up",
+    "sort_pairs", "sum_outer_products",
+]  # fmt: skip
+
+
+def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
+    width = gate_up.shape[1] // (1 + form.gated)
+    h, a = x.new_empty(len(routes.tokens), gate_up.shape[1]), x.new_empty(len(routes.tokens), width)
+    grid, constants = _row_tiles(gate_up.mT, width, routes, narrow=True)
+    ragged.project_up[grid](
+        x, gate_up, h, a, routes.offsets, routes.tokens, routes.weights, *gate_up.mT.stride(), *form, **constants
+    )
+    return h, a
+
+
+def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
+    out = rows.new_empty(len(rows), matrices.shape[2])
+    grid, constants = _row_tiles(matrices, matrices.shape[2], routes, narrow=False)
+    ragged.multiply_rows[grid](rows, matrices, out, routes.offsets, *matrices.stride(), **constants)
+    return out
+
+
+def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
+    width = down.shape[2]
+    grid, constants = _row_tiles(down, width, routes, narrow=True)
+    dh, a = h.new_empty(h.shape), h.new_empty(len(h), width)
+    parts = routes.weights.new_empty(triton.cdiv(width, constants["BLOCK_N"]), len(h))
+    ragged.project_back[grid](
+        dy, down, h, dh, a, parts, routes.offsets, routes.tokens, routes.weights, len(h), *down.stride(),
+        *form, **constants,
+    )  # fmt: skip
+    return dh, a, sum_parts(parts, routes)
+
+
+def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
+    num_experts, height, width = out.shape
+    tile = _tile(by_row, narrow=add)
+    grid = num_experts * triton.cdiv(height, tile["BLOCK_M"]) * triton.cdiv(width, tile["BLOCK_N"])
+    ragged.sum_outer_products[(grid,)](
+        by_token, by_row, out, routes.offsets, routes.busiest, routes.tokens, *out.stride(), add, height, width, **tile
+    )
+
+
+def combine_and_sum_outer_products(
+    rows: Tensor, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool
+) -> Tensor:
+    sum_outer_products(by_token, by_row, routes, out, add)
+    return combine(rows, routes)
+
+
+def _row_tiles(matrices: Tensor, width: int, routes: Routes, narrow: bool) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid, enough for any split of the rows between the experts, and the kernel's constants."""
+    num_experts, depth, _ = matrices.shape
+    tile, group = _tile(matrices, narrow), ragged.GROUP.value
+    row_tiles = min(len(routes.tokens) // tile["BLOCK_M"] + num_experts, len(routes.tokens))
+    grid = triton.cdiv(row_tiles, group) * group * triton.cdiv(width, tile["BLOCK_N"])
+    sizes = {"E": num_experts, "DEPTH": depth, "WIDTH": width, "ALL_E": triton.next_power_of_2(num_experts)}
+    return (grid,), sizes | tile
+
+
+def _tile(operand: Tensor, narrow: bool) -> dict[str, Any]:
+    """`narrow` is for kernels that hold a second tile in registers."""
+    if operand.dtype == torch.float32:
+        precision = "tf32" if operand.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+        return {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "PRECISION": precision, "num_warps": 4, "num_stages": 2}
+    roomy = _shared_memory(operand.device) >= 160 << 10
+    return {
+        "BLOCK_M": 128,
+        "BLOCK_N": 128 if narrow or not roomy else 256,
+        "BLOCK_K": 64 if roomy else 32,
+        "PRECISION": None,
+        "num_warps": 8,
+        "num_stages": 3,
+    }
+
+
+@functools.cache
+def _shared_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)

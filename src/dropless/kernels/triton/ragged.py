@@ -1,0 +1,186 @@
+"""The products over experts with unequal numbers of rows. One program computes one tile, accumulating in fp32.
+
+Widths are compile-time constants; token counts never are, so a new count compiles nothing.
+"""
+
+import triton
+import triton.language as tl
+
+GROUP = tl.constexpr(8)  # row tiles that sweep the columns together, to share weights in L2
+
+
+@triton.jit
+def _activate(x, ACTIVATION: tl.constexpr):
+    """The activation and its slope."""
+    if ACTIVATION == "relu":
+        value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
+    elif ACTIVATION == "gelu":
+        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value, slope = x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif ACTIVATION == "gelu_tanh":
+        open_ = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        value = x * open_
+        slope = open_ + value * (1 - open_) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    else:
+        open_ = tl.sigmoid(x)
+        value = x * open_
+        slope = open_ + value * (1 - open_)
+    return value, slope
+
+
+@triton.jit
+def _find_tile(
+    offsets, E: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """This program's expert (E or more if it has no work), rows, which of them are live, and tile of columns."""
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    program = tl.program_id(0)
+    row_tile = program // (GROUP * across) * GROUP + program % GROUP
+    every = tl.arange(0, ALL_E)
+    starts = tl.load(offsets + every, every < E, other=0)
+    ends = tl.load(offsets + every + 1, every < E, other=0)
+    tiles = (ends - starts + BLOCK_M - 1) // BLOCK_M
+    passed = tl.cumsum(tiles, 0)
+    expert = tl.sum((passed <= row_tile).to(tl.int32), 0)
+    first = tl.sum(tl.where(every == expert, starts + (row_tile - passed + tiles) * BLOCK_M, 0), 0)
+    row = first.to(tl.int64) + tl.arange(0, BLOCK_M)
+    live = row < tl.sum(tl.where(every == expert, ends, 0), 0)
+    return expert.to(tl.int64), row, live, program // GROUP % across
+
+
+@triton.jit
+def _product(
+    left, live, right, in_width, step, second, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    TWICE: tl.constexpr = False,
+):  # fmt: skip
+    """`left` points at the starts of rows and `right` at the tops of columns, whose elements lie `step` apart.
+
+    With TWICE, the second result is the product with the columns `second` elements further on.
+    """
+    k = tl.arange(0, BLOCK_K)
+    left = left[:, None] + k[None, :]
+    right = right[None, :] + k[:, None].to(tl.int64) * step
+    total = tl.zeros([left.shape[0], right.shape[1]], tl.float32)
+    other = tl.zeros_like(total)
+    for done in range(0, DEPTH, BLOCK_K):
+        left_mask, right_mask = live[:, None], in_width[None, :]
+        if DEPTH % BLOCK_K:
+            left_mask, right_mask = left_mask & (k[None, :] < DEPTH - done), right_mask & (k[:, None] < DEPTH - done)
+        a = tl.load(left, left_mask, other=0.0)
+        total = tl.dot(a, tl.load(right, right_mask, other=0.0), total, input_precision=PRECISION)
+        if TWICE:
+            other = tl.dot(a, tl.load(right + second, right_mask, other=0.0), other, input_precision=PRECISION)
+        left += BLOCK_K
+        right += tl.full([], BLOCK_K, tl.int64) * step
+    return total, other
+
+
+@triton.jit
+def project_up(
+    x, gate_up, h, a, offsets, tokens, weights, expert_step, depth_step, column_step,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr,
+    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
+    if expert >= E:
+        return
+    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    left = x + tl.load(tokens + row, live, other=0).to(tl.int64) * DEPTH
+    right = gate_up + expert * expert_step + column.to(tl.int64) * column_step
+    to_up = tl.full([], WIDTH, tl.int64) * column_step
+    gate, up = _product(left, live, right, column < WIDTH, depth_step, to_up, DEPTH, BLOCK_K, PRECISION, GATED)
+
+    inside = live[:, None] & (column < WIDTH)[None, :]
+    weight = tl.load(weights + row, live, other=0.0)[:, None]
+    before = weight if WEIGHT_BEFORE else 1.0
+    h += row[:, None] * (2 * WIDTH if GATED else WIDTH) + column[None, :]
+    # A comes from H as it is stored, so that the backward pass rebuilds the same A.
+    gate = gate.to(h.dtype.element_ty)
+    tl.store(h, gate, inside)
+    value, _ = _activate(gate.to(tl.float32) * before, ACTIVATION)
+    if GATED:
+        up = up.to(h.dtype.element_ty)
+        tl.store(h + WIDTH, up, inside)
+        value *= up.to(tl.float32) * before
+    tl.store(a + row[:, None] * WIDTH + column[None, :], value if WEIGHT_BEFORE else value * weight, inside)
+
+
+@triton.jit
+def multiply_rows(
+    rows, matrices, out, offsets, expert_step, depth_step, column_step,
+    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
+    if expert >= E:
+        return
+    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    right = matrices + expert * expert_step + column.to(tl.int64) * column_step
+    total, _ = _product(rows + row * DEPTH, live, right, column < WIDTH, depth_step, 0, DEPTH, BLOCK_K, PRECISION)
+    tl.store(out + row[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def project_back(
+    dy, down, h, dh, a, dweight_parts, offsets, tokens, weights, num_rows, expert_step, depth_step, column_step,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr,
+    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
+    if expert >= E:
+        return
+    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    left = dy + tl.load(tokens + row, live, other=0).to(tl.int64) * DEPTH
+    right = down + expert * expert_step + column.to(tl.int64) * column_step
+    da, _ = _product(left, live, right, column < WIDTH, depth_step, 0, DEPTH, BLOCK_K, PRECISION)
+
+    inside = live[:, None] & (column < WIDTH)[None, :]
+    weight = tl.load(weights + row, live, other=0.0)[:, None]
+    before = weight if WEIGHT_BEFORE else 1.0
+    in_h = row[:, None] * (2 * WIDTH if GATED else WIDTH) + column[None, :]
+    gate = tl.load(h + in_h, inside, other=0.0).to(tl.float32)
+    value, slope = _activate(gate * before, ACTIVATION)
+    dgate = da * slope
+    dweight = 0.0
+    if GATED:
+        up = tl.load(h + in_h + WIDTH, inside, other=0.0).to(tl.float32)
+        tl.store(dh + in_h + WIDTH, da * value * weight, inside)
+        dweight = da * value * up
+        dgate *= up * before
+        value *= up * before
+    tl.store(dh + in_h, dgate * weight, inside)
+    tl.store(a + row[:, None] * WIDTH + column[None, :], value if WEIGHT_BEFORE else value * weight, inside)
+    dweight = dweight + dgate * gate if WEIGHT_BEFORE else da * value
+    tl.store(dweight_parts + column_tile.to(tl.int64) * num_rows + row, tl.sum(tl.where(inside, dweight, 0.0), 1), live)
+
+
+@triton.jit
+def sum_outer_products(
+    by_token, by_row, out, offsets, busiest, tokens, expert_step, line_step, column_step,
+    ADD: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    tall: tl.constexpr = (HEIGHT + BLOCK_M - 1) // BLOCK_M
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    program = tl.program_id(0)
+    expert = tl.load(busiest + program // (tall * across))
+    line = program % tall * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = program // tall % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    end = tl.load(offsets + expert + 1)
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for first in range(tl.load(offsets + expert), end, BLOCK_K):
+        row = (first + tl.arange(0, BLOCK_K)).to(tl.int64)
+        token = tl.load(tokens + row, row < end, other=0).to(tl.int64)
+        left_mask = (row < end)[None, :] & (line < HEIGHT)[:, None]
+        right_mask = (row < end)[:, None] & (column < WIDTH)[None, :]
+        left = tl.load(by_token + token[None, :] * HEIGHT + line[:, None], left_mask, other=0.0)
+        right = tl.load(by_row + row[:, None] * WIDTH + column[None, :], right_mask, other=0.0)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    out += expert.to(tl.int64) * expert_step
+    out += line.to(tl.int64)[:, None] * line_step + column.to(tl.int64)[None, :] * column_step
+    inside = (line < HEIGHT)[:, None] & (column < WIDTH)[None, :]
+    if ADD:
+        total += tl.load(out, inside)
+    tl.store(out, total, inside)

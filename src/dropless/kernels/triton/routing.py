@@ -1,0 +1,173 @@
+"""Choose each token's experts, count them, and sort the (token, expert) pairs by expert.
+
+The sort is a stable counting sort in three launches: count each chunk of pairs, scan each expert's counts
+over the chunks, and place each pair.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dropless.kernels import interface
+from dropless.kernels.interface import Routes
+
+SKIPPED = tl.constexpr(interface.SKIPPED)
+INVALID = tl.constexpr(interface.INVALID)
+CHUNK = tl.constexpr(128)
+
+
+@triton.jit(do_not_specialize=["T"])
+def _choose(
+    logits, bias, ids, T,
+    E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP2: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    expert = tl.arange(0, BLOCK_E)[None, :]
+    out: tl.constexpr = float("-inf")
+    score = tl.load(logits + token[:, None] * E + expert, (token[:, None] < T) & (expert < E), other=0.0)
+    if SIGMOID:
+        score = tl.sigmoid(score)
+    else:
+        score = tl.where(expert < E, score, out)
+        score = tl.exp(score - tl.max(score, 1)[:, None])
+        score /= tl.sum(score, 1)[:, None]
+    score += tl.load(bias + expert, expert < E, other=0.0)
+    # Every real expert gets a finite score, so that K distinct ones are chosen even from NaN.
+    score = tl.minimum(tl.maximum(tl.where(score == score, score, 0.0), -1e38), 1e38)
+    score = tl.where(expert < E, score, out)
+
+    if TOP_GROUPS < GROUPS:
+        group = expert // (E // GROUPS)
+        merit = tl.full(score.shape, out, tl.float32)
+        for g in range(GROUPS):
+            members = tl.where(group == g, score, out)
+            best = tl.max(members, 1)
+            if TOP2:
+                best += tl.max(tl.where(expert == _first_best(members, expert)[:, None], out, members), 1)
+            merit = tl.where(group == g, best[:, None], merit)
+        for _ in range(TOP_GROUPS):
+            merit = tl.where(group == _first_best(merit, group)[:, None], out, merit)
+        score = tl.where(merit == out, score, out)
+
+    for k in range(K):
+        winner = _first_best(score, expert)
+        tl.store(ids + token * K + k, winner, token < T)
+        score = tl.where(expert == winner[:, None], out, score)
+
+
+@triton.jit
+def _first_best(values, index):
+    return tl.min(tl.where(values == tl.max(values, 1)[:, None], index, 2**30), 1)
+
+
+def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int, top_groups: int, top2: bool) -> Tensor:
+    num_tokens, num_experts = logits.shape
+    ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
+    block_e = triton.next_power_of_2(num_experts)
+    block_t = max(1, min(128, 2048 // block_e))
+    _choose[(triton.cdiv(num_tokens, block_t),)](
+        logits, bias, ids, num_tokens, num_experts, top_k, sigmoid, groups, top_groups, top2, block_t, block_e
+    )
+    return ids
+
+
+@triton.jit
+def _load_ids(ids, pair, num_pairs, E: tl.constexpr):
+    expert = tl.load(ids + pair, pair < num_pairs, other=0).to(tl.int64)
+    expert = tl.where((expert < SKIPPED) | (expert >= E), INVALID, expert)
+    return tl.where(pair < num_pairs, expert, SKIPPED).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["length", "parts"])
+def _count(ids, counts, length, parts, E: tl.constexpr, BLOCK_E: tl.constexpr, CHUNKS: tl.constexpr):
+    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
+    total = tl.zeros([BLOCK_E], tl.int32)
+    for i in range(CHUNKS):
+        chosen = _load_ids(ids + row * length, (part * CHUNKS + i) * CHUNK + tl.arange(0, CHUNK), length, E)
+        total += tl.sum((expert[:, None] == chosen[None, :]).to(tl.int32), 1)
+    tl.atomic_add(counts + row * E + expert, total, expert < E, sem="relaxed")
+
+
+def count(expert_ids: Tensor, num_experts: int) -> Tensor:
+    rows, length = expert_ids.shape
+    counts = expert_ids.new_zeros(rows, num_experts, dtype=torch.int32)
+    block_e, chunks = min(128, triton.next_power_of_2(num_experts)), 4
+    parts = triton.cdiv(length, chunks * CHUNK.value)
+    _count[(rows * parts, triton.cdiv(num_experts, block_e))](
+        expert_ids, counts, length, parts, num_experts, block_e, chunks
+    )
+    return counts
+
+
+@triton.jit(do_not_specialize=["num_pairs", "num_chunks"])
+def _count_chunks(ids, table, num_pairs, num_chunks, E: tl.constexpr, BLOCK_E: tl.constexpr):
+    chunk = tl.program_id(0)
+    expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
+    chosen = _load_ids(ids, chunk * CHUNK + tl.arange(0, CHUNK), num_pairs, E)
+    total = tl.sum((expert[:, None] == chosen[None, :]).to(tl.int32), 1)
+    tl.store(table + E + expert.to(tl.int64) * num_chunks + chunk, total, expert < E)
+
+
+@triton.jit(do_not_specialize=["num_chunks"])
+def _scan_chunks(table, num_chunks, E: tl.constexpr, BLOCK: tl.constexpr):
+    """`table` is [E] totals, written here, and then [E, chunks] counts, which become the counts before each chunk."""
+    expert = tl.program_id(0)
+    counts = table + E + expert.to(tl.int64) * num_chunks
+    total = 0
+    for start in range(0, num_chunks, BLOCK):
+        chunk = start + tl.arange(0, BLOCK)
+        here = tl.load(counts + chunk, chunk < num_chunks, other=0)
+        tl.store(counts + chunk, total + tl.cumsum(here, 0) - here, chunk < num_chunks)
+        total += tl.sum(here, 0)
+    tl.store(table + expert, total)
+
+
+@triton.jit(do_not_specialize=["num_pairs", "num_chunks", "num_rows"])
+def _place_pairs(
+    ids, weights, table, offsets, busiest, tokens, row_weights, rows, num_pairs, num_chunks, num_rows,
+    E: tl.constexpr, K: tl.constexpr, ALL_E: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0)
+    every = tl.arange(0, ALL_E)
+    totals = tl.load(table + every, every < E, other=0)
+    if program <= E:
+        tl.store(offsets + program, tl.minimum(tl.sum(tl.where(every < program, totals, 0), 0), num_rows))
+    if program < E:
+        own = tl.load(table + program)
+        ahead = (totals > own) | ((totals == own) & (every < program))
+        tl.store(busiest + tl.sum(ahead.to(tl.int32), 0), program)
+
+    lane = tl.arange(0, CHUNK)
+    pair = program * CHUNK + lane
+    chosen = _load_ids(ids, pair, num_pairs, E)
+    live = chosen >= 0
+    row = tl.gather(tl.cumsum(totals, 0) - totals, tl.maximum(chosen, 0), 0)
+    row += tl.load(table + E + chosen.to(tl.int64) * num_chunks + program, live, other=0)
+    row += tl.sum(((chosen[:, None] == chosen[None, :]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
+    placed = live & (row < num_rows)
+    tl.store(rows + pair, tl.where(placed, row, tl.where(live, INVALID, chosen)), pair < num_pairs)
+    tl.store(tokens + row, pair // K, placed)
+    tl.store(row_weights + row, tl.load(weights + pair, placed), placed)
+
+
+def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
+    num_pairs = expert_ids.numel()
+    num_chunks = triton.cdiv(num_pairs, CHUNK.value)
+    shapes = [num_experts * (1 + num_chunks), num_experts + 1, num_experts, num_rows, expert_ids.shape]
+    table, offsets, busiest, tokens, rows = (expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    routes = Routes(offsets, busiest, tokens, weights.new_empty(num_rows), rows)
+    all_e = triton.next_power_of_2(num_experts + 1)
+    block_e = min(128, triton.next_power_of_2(num_experts))
+    _count_chunks[(num_chunks, triton.cdiv(num_experts, block_e))](
+        expert_ids, table, num_pairs, num_chunks, num_experts, block_e
+    )
+    _scan_chunks[(num_experts,)](table, num_chunks, num_experts, 2048)
+    _place_pairs[(max(num_chunks, num_experts + 1),)](
+        expert_ids, weights, table, *routes, num_pairs, num_chunks, num_rows,
+        num_experts, max(expert_ids.shape[1], 1), all_e,
+    )  # fmt: skip
+    return routes

@@ -1,0 +1,71 @@
+"""Sizes that only a GPU can run: many tiles for each block, and offsets past 2**31."""
+
+import pytest
+import torch
+
+from dropless import apply_experts
+from tests.kernels.oracle import assert_close, expected_results, make_case, on_every_backend, output_and_gradients
+
+pytestmark = [pytest.mark.gpu, on_every_backend]
+
+
+@pytest.fixture(autouse=True)
+def only_gpu_backends(place):
+    if place.device != "cuda":
+        pytest.skip("too large for a CPU")
+    yield
+    torch.cuda.empty_cache()
+
+
+def skew(expert_ids, num_experts):
+    """From most of the tokens down to none."""
+    return (torch.rand(expert_ids.shape, device="cuda") ** 4 * (num_experts - 2)).long()
+
+
+@pytest.mark.parametrize(
+    "sizes", [(6000, 1024, 384, 40, 8), (3000, 520, 712, 70, 6), (5000, 256, 1280, 8, 1), (900, 384, 640, 300, 10)]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_many_tiles_match_the_definition(place, sizes, transposed):
+    inputs, dy = make_case(place, *sizes)
+    if transposed:
+        inputs[1:4] = inputs[1].mT.contiguous().mT, inputs[2].mT.contiguous().mT, skew(inputs[3], sizes[3])
+        inputs[3][::7, 0] = -1
+    assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
+
+
+def test_a_hundred_runs_give_the_same_bits(place):
+    inputs, dy = make_case(place, 6000, 1024, 384, 40, 8)
+    inputs[3] = skew(inputs[3], 40)
+    first = output_and_gradients(apply_experts, inputs, dy)
+    for _ in range(99):
+        assert all(map(torch.equal, output_and_gradients(apply_experts, inputs, dy), first))
+
+
+def test_a_cuda_graph_replays_with_new_routing(place):
+    inputs, dy = make_case(place, 6000, 1024, 384, 40, 8)
+    output_and_gradients(apply_experts, inputs, dy)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = output_and_gradients(apply_experts, inputs, dy)
+    for _ in range(2):
+        inputs[3].copy_(skew(inputs[3], 40))
+        graph.replay()
+        assert all(map(torch.equal, captured, output_and_gradients(apply_experts, inputs, dy)))
+
+
+def test_activations_past_2_to_the_31_elements(place):
+    inputs, dy = make_case(place, 1_048_577, 2048, 16, 2, 1)
+    last = slice(-300, None)
+    dy[: last.start] = 0
+    y, dx, dgate_up, ddown, dweights = output_and_gradients(apply_experts, inputs, dy)
+    tail = [inputs[0][last], *inputs[1:3], inputs[3][last], inputs[4][last]]
+    assert_close([y[last], dx[last], dgate_up, ddown, dweights[last]], expected_results(tail, dy[last]), place.dtype)
+
+
+def test_weights_past_2_to_the_31_elements(place):
+    (x, gate_up, down, ids, weights), dy = make_case(place, 300, 2048, 4096, 2, 1)
+    many = [torch.cat([weight.new_zeros(()).expand(256, *weight.shape[1:]), weight]) for weight in (gate_up, down)]
+    y, dx, dgate_up, ddown, dweights = output_and_gradients(apply_experts, [x, *many, ids + 256, weights], dy)
+    expected = expected_results([x, gate_up, down, ids, weights], dy)
+    assert_close([y, dx, dgate_up[256:], ddown[256:], dweights], expected, place.dtype)
+    assert not dgate_up[255].any() and not ddown[0].any()
