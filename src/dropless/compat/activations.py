@@ -13,7 +13,7 @@ def fused_activation(function: Callable[..., Any]) -> str | None:
     """The kernels' name for a function, partial or module of torch's, or None if they do not have it."""
     options: dict[str, Any] = {}
     if isinstance(function, functools.partial) and not function.args:
-        function, options = function.func, function.keywords
+        options, function = function.keywords, function.func
     if function is F.silu or type(function) is nn.SiLU:
         return "silu"
     if function is F.relu or function is torch.relu or type(function) is nn.ReLU:
