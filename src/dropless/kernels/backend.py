@@ -22,6 +22,16 @@ def backend_for(tensor: torch.Tensor) -> Backend:
     return _load(backend_name(tensor))
 
 
+def announce(tensor: torch.Tensor) -> None:
+    """Log, once, which back end multiplies such a tensor."""
+    _announce(tensor.device, tensor.dtype, backend_name(tensor))
+
+
+@functools.cache
+def _announce(device: torch.device, dtype: torch.dtype, name: str) -> None:
+    logger.info("Experts in %s on %s run on the %s kernels.", str(dtype).removeprefix("torch."), device, name)
+
+
 @functools.cache
 def _load(name: str) -> Backend:
     return importlib.import_module(f"dropless.kernels.{_MODULES[name]}")
@@ -35,7 +45,6 @@ def _choose(device: torch.device, dtype: torch.dtype, wanted: str) -> str:
     interpreted = name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if name != "reference" and device.type != "cuda" and not interpreted:
         raise DroplessError(f"DROPLESS_BACKEND is {wanted!r}, which needs a GPU, but the tensors are on {device}.")
-    logger.info("%s on %s runs on the %s kernels.", dtype, device, name)
     return name
 
 

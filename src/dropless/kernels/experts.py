@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dropless.kernels.backend import backend_for
+from dropless.kernels.backend import announce, backend_for
 from dropless.kernels.interface import ACTIVATIONS, Form, Routes
 from dropless.kernels.operator import operator
 from dropless.messages import DroplessError
@@ -136,6 +136,7 @@ def experts(
             f"expert_ids has {expert_ids.numel()} pairs and live_pairs is {num_rows}; "
             "there must be fewer than 2**31 pairs, and no more live ones than that."
         )
+    announce(x)
     backend = backend_for(x)
     routes = backend.sort_pairs(expert_ids.contiguous(), weights.contiguous(), len(gate_up), num_rows)
     h, a = backend.project_up(x.contiguous(), gate_up, routes, _form(gate_up, down, activation, weight_before))

@@ -21,7 +21,7 @@ __all__ = [
 def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
     width = gate_up.shape[1] // (1 + form.gated)
     h, a = x.new_empty(len(routes.tokens), gate_up.shape[1]), x.new_empty(len(routes.tokens), width)
-    grid, constants = _row_tiles(gate_up.mT, width, routes, narrow=True)
+    grid, constants = _row_tiles(gate_up.mT, width, routes, 128)
     ragged.project_up[grid](
         x, gate_up, h, a, routes.offsets, routes.tokens, routes.weights, *gate_up.mT.stride(), *form, **constants
     )
@@ -30,14 +30,14 @@ def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[
 
 def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
     out = rows.new_empty(len(rows), matrices.shape[2])
-    grid, constants = _row_tiles(matrices, matrices.shape[2], routes, narrow=False)
+    grid, constants = _row_tiles(matrices, matrices.shape[2], routes, 256)
     ragged.multiply_rows[grid](rows, matrices, out, routes.offsets, *matrices.stride(), **constants)
     return out
 
 
 def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
     width = down.shape[2]
-    grid, constants = _row_tiles(down, width, routes, narrow=True)
+    grid, constants = _row_tiles(down, width, routes, 64)
     dh, a = h.new_empty(h.shape), h.new_empty(len(h), width)
     parts = routes.weights.new_empty(triton.cdiv(width, constants["BLOCK_N"]), len(h))
     ragged.project_back[grid](
@@ -49,7 +49,7 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
 
 def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
     num_experts, height, width = out.shape
-    tile = _tile(by_row, narrow=add)
+    tile = _tile(by_row, 128 if add else 256)
     grid = num_experts * triton.cdiv(height, tile["BLOCK_M"]) * triton.cdiv(width, tile["BLOCK_N"])
     ragged.sum_outer_products[(grid,)](
         by_token, by_row, out, routes.offsets, routes.busiest, routes.tokens, *out.stride(), add, height, width, **tile
@@ -63,25 +63,25 @@ def combine_and_sum_outer_products(
     return combine(rows, routes)
 
 
-def _row_tiles(matrices: Tensor, width: int, routes: Routes, narrow: bool) -> tuple[tuple[int], dict[str, Any]]:
+def _row_tiles(matrices: Tensor, width: int, routes: Routes, widest: int) -> tuple[tuple[int], dict[str, Any]]:
     """The grid, enough for any split of the rows between the experts, and the kernel's constants."""
     num_experts, depth, _ = matrices.shape
-    tile, group = _tile(matrices, narrow), ragged.GROUP.value
+    tile, group = _tile(matrices, widest), ragged.GROUP.value
     row_tiles = min(len(routes.tokens) // tile["BLOCK_M"] + num_experts, len(routes.tokens))
     grid = triton.cdiv(row_tiles, group) * group * triton.cdiv(width, tile["BLOCK_N"])
     sizes = {"E": num_experts, "DEPTH": depth, "WIDTH": width, "ALL_E": triton.next_power_of_2(num_experts)}
     return (grid,), sizes | tile
 
 
-def _tile(operand: Tensor, narrow: bool) -> dict[str, Any]:
-    """`narrow` is for kernels that hold a second tile in registers."""
+def _tile(operand: Tensor, widest: int) -> dict[str, Any]:
+    """`widest` is the most columns for which the kernel's epilogue fits in registers."""
     if operand.dtype == torch.float32:
         precision = "tf32" if operand.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
         return {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "PRECISION": precision, "num_warps": 4, "num_stages": 2}
     roomy = _shared_memory(operand.device) >= 160 << 10
     return {
         "BLOCK_M": 128,
-        "BLOCK_N": 128 if narrow or not roomy else 256,
+        "BLOCK_N": widest if roomy else min(widest, 128),
         "BLOCK_K": 64 if roomy else 32,
         "PRECISION": None,
         "num_warps": 8,
