@@ -94,6 +94,14 @@ def test_records_are_found_in_each_usual_layout(tmp_path, name):
     assert stream_tokens(tmp_path / name) == as_bytes(DOCUMENTS)
 
 
+def test_a_guess_at_the_layout_is_announced(tmp_path, caplog):
+    (tmp_path / "a.py").write_text("{1: 2}\n")
+    (tmp_path / "b.json").write_text('{"rows": [{"text": "inner"}]}')
+    assert stream_tokens(tmp_path / "*") == as_bytes(["{1: 2}", "inner"])
+    assert "suffix .py are read as plain text" in caplog.text
+    assert "each entry of 'rows'" in caplog.text
+
+
 def test_parquet_is_read_and_a_truncated_file_named(tmp_path):
     path = tmp_path / "a.Parquet"
     pyarrow.parquet.write_table(pyarrow.table({"id": range(4), "TEXT": DOCUMENTS}), path, row_group_size=3)

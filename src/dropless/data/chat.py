@@ -101,7 +101,7 @@ def _marked_spans(marked: str) -> tuple[str, list[tuple[int, int]]]:
 
 
 def _message(raw: Any, where: str) -> Message:
-    fields = raw.items() if isinstance(raw, dict) else []
+    fields: list[tuple[str, Any]] = list(raw.items()) if isinstance(raw, dict) else []
     message = {FIELDS.get(column_key(key), key): value for key, value in fields if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):

@@ -1,5 +1,6 @@
 """From files of any text format to clean documents."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from dropless.data import decoding
 from dropless.data.chat import render_conversation
-from dropless.data.files import LocalFile, kind_of, reading
+from dropless.data.files import LocalFile, kind_of, reading, suffix_of
 from dropless.data.hub import HubFile
 from dropless.data.json_records import json_records
 from dropless.data.pieces import Piece, cut_document, document_pieces
@@ -58,11 +59,13 @@ def _kind(path: Path, name: str) -> str:
             return "parquet"
     if kind := kind_of(name):
         return kind
-    try:
-        first_line = next(decoding.text_blocks(path, name), "").lstrip().partition("\n")[0]
-        return "json" if isinstance(json.loads(first_line), dict) else "text"
-    except (json.JSONDecodeError, RecursionError):
-        return "text"
+    first_line = next(decoding.text_blocks(path, name), "").lstrip().partition("\n")[0]
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(json.loads(first_line), dict):
+            return "json"
+    suffix = suffix_of(name)
+    notice(f"Files with {f'the suffix {suffix}' if suffix else 'no suffix'} are read as plain text.")
+    return "text"
 
 
 def _records(path: Path, name: str, kind: str, wanted: Columns) -> Iterator[tuple[str, Any]]:
@@ -73,18 +76,19 @@ def _records(path: Path, name: str, kind: str, wanted: Columns) -> Iterator[tupl
     else:
         for line, record in json_records(decoding.text_blocks(path, name), name):
             where = f"{name}, line {line}"
-            if inner := _wrapped(record, wanted, where):
-                yield from ((f"{where}, record {number}", item) for number, item in enumerate(inner, start=1))
+            if (key := _wrapping_key(record, wanted, where)) is not None:
+                notice(f"{name}: each entry of {key!r} is read as a record.")
+                yield from ((f"{where}, record {number}", item) for number, item in enumerate(record[key], start=1))
             else:
                 yield where, record
 
 
-def _wrapped(record: Any, wanted: Columns, where: str) -> list[Any] | None:
-    """The records of an export like {"version": 1, "data": [{"text": ...}, ...]}."""
+def _wrapping_key(record: Any, wanted: Columns, where: str) -> str | None:
+    """Where the records are in an export like {"version": 1, "data": [{"text": ...}, ...]}."""
     if not isinstance(record, dict) or matching_columns(record, wanted, where):
         return None
-    lists = [value for value in record.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return lists[0] if len(lists) == 1 and matching_columns(lists[0][0], wanted, where) else None
+    keys = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    return keys[0] if len(keys) == 1 and matching_columns(record[keys[0]][0], wanted, where) else None
 
 
 def _pieces(record: Any, wanted: Columns, tokenizer: Tokenizer, where: str) -> list[Piece]:

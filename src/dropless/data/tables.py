@@ -100,7 +100,8 @@ def _find_header(head: list[str], name: str, wanted: Columns) -> tuple[int, str,
     """The first line that names a wanted column: how many lines are above it, its delimiter and its cells."""
 
     def cells(line: str, delimiter: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+        rows = csv.reader([line[: decoding.MOST_RECORD_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)
+        return [cell.strip() for cell in next(rows, [])]
 
     for above, line in enumerate(head):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
