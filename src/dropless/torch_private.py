@@ -67,3 +67,17 @@ def record_memory_history() -> None:
 def dump_memory_snapshot(path: str) -> None:
     """Write what `record_memory_history` has noted, for pytorch.org/memory_viz."""
     torch.cuda.memory._dump_snapshot(path)
+
+
+def join_fake_ranks(rank: int, world_size: int) -> None:
+    """Form a default process group whose other ranks do not exist, and whose collectives send nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have shapes and types, but take no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
