@@ -73,7 +73,7 @@ def train(job: Job) -> None:
         _conclude(job, progress, checkpoints.latest, model, tokenizer, console)
 
 
-def build_model(job: Job, device: torch.device) -> ParallelModel:
+def build_model(job: Job, device: torch.device, allocate: bool = True) -> ParallelModel:
     """This rank's part of the model, converted to the recipe and without values."""
     convert = None
     if (quantize := job.config.quantize).recipe is not None:
@@ -82,7 +82,7 @@ def build_model(job: Job, device: torch.device) -> ParallelModel:
         convert = functools.partial(
             precision.convert, recipe=quantize.recipe, include=quantize.include, exclude=quantize.exclude
         )
-    return ParallelModel(job.model, job.layout, device, job.execution, convert=convert)
+    return ParallelModel(job.model, job.layout, device, job.execution, convert=convert, allocate=allocate)
 
 
 def initialize(job: Job, model: ParallelModel) -> None:
