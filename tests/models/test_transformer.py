@@ -166,7 +166,7 @@ def test_sampling_follows_the_probabilities_and_the_seed():
         ([], {}, "empty"),
         ([50], {}, "token 50"),
         ([1], {"temperature": -1}, "temperature"),
-        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"top_p": 0}, "top-p"),
     ],
 )
 def test_sampling_refuses_what_it_cannot_do(prompt, options, message):

@@ -5,7 +5,7 @@ import tokenizers
 import torch
 
 from dropless.messages import DroplessError
-from dropless.tools.generate import generate_text
+from dropless.tools.generate import generate
 from tests.models import tiny
 
 
@@ -18,7 +18,6 @@ def on_the_cpu(monkeypatch):
 def write_tokenizer(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{token}": token for token in range(67)}, "▁w0"))
     words.pre_tokenizer, words.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    folder.mkdir(exist_ok=True)
     words.save(str(folder / "tokenizer.json"))
 
 
@@ -27,23 +26,30 @@ def text_of(tokens):
 
 
 @pytest.mark.parametrize("family", ["llama4", "deepseek_v3"])
-def test_greedy_text_is_that_of_transformers_up_to_an_end_token(family, tmp_path):
+def test_greedy_text_is_that_of_transformers_up_to_an_end_token(family, tmp_path, capsys):
     theirs = tiny.saved(family, tmp_path, eos_token_id=None)
     write_tokenizer(tmp_path)
     expected = theirs.generate(torch.tensor([[5, 9]]), max_new_tokens=10, do_sample=False, use_cache=False)[0].tolist()
-    assert generate_text(tmp_path, "w5 w9", max_tokens=10, temperature=0) == text_of(expected)
+    assert generate(tmp_path, "w5 w9", max_new_tokens=10, temperature=0) == text_of(expected)
+    assert capsys.readouterr().out == text_of(expected) + "\n"
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [expected[6]]}))
-    assert generate_text(tmp_path, "w5 w9", temperature=0) == text_of(expected[: expected.index(expected[6], 2)])
+    assert generate(tmp_path, "w5 w9", temperature=0) == text_of(expected[: expected.index(expected[6], 2)])
 
 
 def test_a_model_without_a_tokenizer_reads_bytes_and_says_so(tmp_path, caplog):
     tiny.saved("llama", tmp_path / "model", vocab_size=300)
-    assert generate_text(tmp_path / "model", "é", max_tokens=5).startswith("é")
+    assert generate(tmp_path / "model", "é", max_new_tokens=5).startswith("é")
     assert "as bytes" in caplog.text
-    write_tokenizer(tmp_path / "words")
-    assert len(generate_text(tmp_path / "model", "w5", max_tokens=3, tokenizer=str(tmp_path / "words")).split()) == 4
 
 
 def test_a_bad_setting_is_refused_before_the_model_is_read(tmp_path):
-    with pytest.raises(DroplessError, match="top_p is 2"):
-        generate_text(tmp_path / "missing", "a", top_p=2)
+    with pytest.raises(DroplessError, match="top-p is 2"):
+        generate(tmp_path / "missing", "a", top_p=2)
+
+
+def test_characters_are_printed_whole_and_cannot_drive_the_terminal(tmp_path, monkeypatch, capsys):
+    tiny.saved("llama", tmp_path, vocab_size=256)
+    monkeypatch.setattr("dropless.tools.generate.sample", lambda *_, **__: iter("€\r\n\x1b[2J".encode()))
+    capsys.readouterr()
+    assert generate(tmp_path, "5 ") == "5 €\r\n\x1b[2J"
+    assert capsys.readouterr().out == "5 €\n?[2J\n"

@@ -8,7 +8,7 @@ import transformers
 import dropless
 from dropless.cli import main
 from dropless.messages import DroplessError
-from dropless.tools.generate import generate_text
+from dropless.tools.generate import generate
 from dropless.tools.upcycle import upcycle
 from tests.models import tiny
 
@@ -79,4 +79,4 @@ def test_smollm2_starts_at_its_own_loss_then_trains_exports_and_generates(expert
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     prompt = tokenizer("Exceptions are", return_tensors="pt")
     expected = tokenizer.decode(tiny.load_in_transformers(out).generate(**prompt, max_new_tokens=8)[0])
-    assert generate_text(run, "Exceptions are", max_tokens=8, temperature=0) == expected
+    assert generate(run, "Exceptions are", max_new_tokens=8, temperature=0) == expected

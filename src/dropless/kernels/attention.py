@@ -83,8 +83,7 @@ def ranged_attention(
     if _in_triton(q):
         from dropless.kernels.triton import attention
 
-        q, k, v, first_key, last_key = _packed(q, k, v, first_key, last_key)
-        return attention.forward(q, k, v, first_key, last_key, scale)
+        return attention.forward(scale, *_packed(q, k, v, first_key, last_key))
     scores = _scores(q, k, first_key, last_key, scale)
     out = torch.einsum("bhqs,bshd->bqhd", scores.softmax(-1), _per_query_head(v, q))
     return out.to(q.dtype).contiguous(), scores.logsumexp(-1).contiguous() / math.log(2)
@@ -98,8 +97,9 @@ def ranged_attention_backward(
     if _in_triton(q):
         from dropless.kernels.triton import attention
 
-        tensors = _packed(q, k, v, first_key, last_key, first_query, last_query, out, lse, d_out)
-        return attention.backward(*tensors, scale=scale)  # type: ignore[misc]
+        return attention.backward(
+            scale, *_packed(q, k, v, first_key, last_key, first_query, last_query, out, lse, d_out)
+        )
     weights = _scores(q, k, first_key, last_key, scale).softmax(-1)
     d_weights = torch.einsum("bqhd,bshd->bhqs", d_out.float(), _per_query_head(v, q))
     d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale

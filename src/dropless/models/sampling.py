@@ -13,11 +13,11 @@ from dropless.models.transformer import Transformer
 
 def check_sampling(max_tokens: int, temperature: float, top_p: float) -> None:
     if max_tokens < 0:
-        raise DroplessError(f"max_tokens is {max_tokens}; it must be 0 or more")
+        raise DroplessError(f"--max-new-tokens is {max_tokens}; it must be 0 or more")
     if not 0 <= temperature < math.inf:
-        raise DroplessError(f"temperature is {temperature}; it must be 0 (always the likeliest token) or more")
+        raise DroplessError(f"--temperature is {temperature}; it must be 0 (always the likeliest token) or more")
     if not 0 < top_p <= 1:
-        raise DroplessError(f"top_p is {top_p}; it must be above 0 and at most 1")
+        raise DroplessError(f"--top-p is {top_p}; it must be above 0 and at most 1")
 
 
 @torch.no_grad()

@@ -228,7 +228,7 @@ def _launch(name: str, kernel: Any, scale: float, q: Tensor, k: Tensor, v: Tenso
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, first_key: Tensor, last_key: Tensor, scale: float
+    scale: float, q: Tensor, k: Tensor, v: Tensor, first_key: Tensor, last_key: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The output [B, Q, H, d_v] and the base-2 log-sum-exp [B, H, Q]. All tensors are contiguous."""
     batch, queries, heads, _ = q.shape
@@ -239,8 +239,8 @@ def forward(
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, first_key: Tensor, last_key: Tensor, first_query: Tensor, last_query: Tensor,
-    out: Tensor, lse: Tensor, d_out: Tensor, scale: float,
+    scale: float, q: Tensor, k: Tensor, v: Tensor, first_key: Tensor, last_key: Tensor,
+    first_query: Tensor, last_query: Tensor, out: Tensor, lse: Tensor, d_out: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     dq, dk, dv, delta = (torch.empty_like(tensor) for tensor in (q, k, v, lse))
     _launch("query_grad", query_grad_kernel, scale, q, k, v, first_key, last_key, out, lse, d_out, delta, dq)

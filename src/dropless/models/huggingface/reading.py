@@ -166,7 +166,8 @@ class Pretrained:
                 raise DroplessError(f"{stored.file}: {piece.name} has type {stored.dtype}; only floats can be read")
             if stored.shape != piece.shape:
                 raise DroplessError(
-                    f"{stored.file}: {piece.name} has shape {list(stored.shape)}, but {CONFIG} gives {list(piece.shape)}"
+                    f"{stored.file}: {piece.name} has shape {list(stored.shape)}, "
+                    f"but {CONFIG} gives {list(piece.shape)}"
                 )
         return pieces
 
@@ -183,7 +184,7 @@ class Pretrained:
                 skipped["multi-token-prediction"] += 1
             elif name == "lm_head.weight":
                 self._check_tie(name)
-            elif not _DERIVED.search(name) and math.prod(self._stored[name].shape):
+            elif not _DERIVED.search(name) and 0 not in self._stored[name].shape:
                 raise DroplessError(f"{self.folder} holds {name}, which has no place in the model that {CONFIG} gives")
         for kind, count in skipped.items():
             if count:

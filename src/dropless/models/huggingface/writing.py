@@ -117,7 +117,7 @@ def _write_weights(folder: Path, entries: Iterator[_Entry], read: Reader, shard_
     if len(shards) == 1:
         _write_shard(folder / WEIGHTS, shards[0], read)
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(folder / file, shard, read)
