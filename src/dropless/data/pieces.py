@@ -36,9 +36,11 @@ def cut_document(blocks: Iterable[str]) -> Iterator[Piece]:
 
 
 def document_pieces(text: str) -> list[Piece]:
-    if 0 < len(text) <= PIECE_CHARACTERS and not (text[0].isspace() or text[-1].isspace()):
-        return [Piece(text, True, True)]
-    return list(cut_document([text]))
+    if len(text) > PIECE_CHARACTERS:
+        return list(cut_document([text]))
+    if len(visible := text.strip()) < len(text):
+        text = _without_blank_end(_without_blank_start(text))
+    return [Piece(text, True, True)] if visible else []
 
 
 def _without_blank_start(text: str) -> str:

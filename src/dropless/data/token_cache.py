@@ -5,13 +5,14 @@ shard is tokenised when a run comes to need it, and its text is then deleted.
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from threading import Event
+from threading import Event, current_thread, main_thread
 
 import numpy as np
 import zstandard
@@ -31,6 +32,19 @@ PIECE_COST = 32  # Added to each piece's length, so that very short documents ca
 # tokens, and for chat data a byte per token that says whether it is predicted.
 HEADER = struct.Struct("<8sIIQQ")
 MAGIC = b"DROPTOK%d" % store.VERSION
+
+
+@contextlib.contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """A shard of short documents is many small lists and no cycles: collecting would double the time in Python."""
+    pause = gc.isenabled() and current_thread() is main_thread()  # The trainer has its own schedule for it.
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()
 
 
 class TextPart:
@@ -63,6 +77,7 @@ class TextPart:
     def _path(self, number: int, kind: str) -> Path:
         return self._folder / f"{number:05}.{kind}"
 
+    @_garbage_collector_paused()
     def _cut_text(self) -> int:
         count = 0
         with progress_bar(f"Reading {self._name}", None):
@@ -71,6 +86,8 @@ class TextPart:
                     compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
                     store.write(self._path(count, "text"), compressor.compress(json.dumps(pieces).encode()))
                 count += 1
+                if current_thread() is main_thread():
+                    gc.collect(0)  # A chat template with a recursive macro does leave cycles.
         return count
 
     def _text(self, number: int) -> list[Piece]:
@@ -88,6 +105,7 @@ class TextPart:
             self._cut_text()
             return load()
 
+    @_garbage_collector_paused()
     def _tokenise(self, number: int, stop: Event) -> None:
         pieces = self._text(number)
         dtype = np.min_scalar_type(self._tokenizer.vocab_size - 1).newbyteorder("<")
