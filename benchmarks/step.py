@@ -25,16 +25,18 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from dropless.models.sizes import count_parameters, flops_per_token
+from dropless.torch_private import compiled_graphs
 from dropless.train.arguments import read_arguments
 from dropless.train.inputs import job_data, job_tokenizer, step_microbatches
 from dropless.train.job import Job, resolve
 from dropless.train.launch import local_device, showing_notices
+from dropless.train.memory import GIB
 from dropless.train.optimizer import AdamW
 from dropless.train.run import build_model, initialize
 from dropless.train.schedule import lr_factor
 from dropless.train.settings import build_config
 from dropless.train.step import train_step
-from dropless.train.step_log import GIB, peak_flops
+from dropless.train.step_log import peak_flops
 
 MODELS: dict[str, dict[str, Any]] = {
     "moe-1b": {"preset": "moe_1b"},
@@ -76,14 +78,13 @@ def stepper(job: Job) -> Callable[[], torch.Tensor]:
 def measure(name: str, job: Job, kernels: int) -> list[float]:
     """Print one job's figures, and return its losses."""
     training = job.config.training
-    began = time.perf_counter()
+    began, earlier_graphs = time.perf_counter(), compiled_graphs()
     step = stepper(job)
     losses = [step().item() for _ in range(UNTIMED_STEPS)]
     gc.collect()
     gc.disable()  # as the trainer has it
-    start = time.perf_counter()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        timed = [step() for _ in range(training.steps - UNTIMED_STEPS)]
+    graphs, start = compiled_graphs(), time.perf_counter()
+    timed = [step() for _ in range(training.steps - UNTIMED_STEPS)]
     losses += [loss.item() for loss in timed]
     seconds = (time.perf_counter() - start) / len(timed)
     gc.enable()
@@ -96,6 +97,7 @@ def measure(name: str, job: Job, kernels: int) -> list[float]:
         figures.append(f"{torch.cuda.max_memory_reserved() / GIB:.1f} GiB reserved")
         figures.append(f"{torch.cuda.max_memory_allocated() / GIB:.1f} allocated")
     figures += [f"{count_parameters(job.model):,} parameters", f"{start - began:.0f} s to warm up"]
+    figures.append(f"{graphs - earlier_graphs} graphs compiled by then and {compiled_graphs() - graphs} after")
     print(f"{name}: {', '.join(figures)}")
     print("  loss " + " ".join(f"{loss:.4f}" for loss in losses), flush=True)
     if kernels:

@@ -81,3 +81,10 @@ def fake_tensors() -> Any:
     from torch._subclasses import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def compiled_graphs() -> int:
+    """How many graphs torch.compile has captured in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]

@@ -164,6 +164,8 @@ def _check_consistency(config: Config) -> None:
         backends = torch.compiler.list_backends(exclude_tags=())
         if config.compile.backend not in backends:
             raise DroplessError(f"compile.backend is {config.compile.backend!r}; torch has {', '.join(backends)}.")
+    if config.quantize.recipe is None and (config.quantize.include or config.quantize.exclude):
+        notice("quantize.include and quantize.exclude do nothing without a quantize.recipe.")
     warmup, total = config.lr_scheduler.warmup_steps, config.lr_scheduler.total_steps or config.training.steps
     if warmup > total:
         notice(f"lr_scheduler.warmup_steps ({warmup}) is longer than the schedule, so the warm-up takes all {total}.")

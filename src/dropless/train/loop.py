@@ -90,7 +90,7 @@ class Loop:
     def _divergence_message(self, step: int) -> str:
         latest = self.checkpoints.latest
         return (
-            f"Stopped at step {step}: the loss or the gradient was not finite {self.log.most_skipped_in_a_row} steps "
+            f"Stopped at step {step}: the loss or the gradient was not finite {self.log.most_skipped_in_a_row} time(s) "
             "in a row (training.max_skipped_steps). None of them changed the model"
             + (f", whose last good state is in {latest}. " if latest else ". ")
             + "Lower optimizer.lr or lengthen lr_scheduler.warmup_steps, and look at the data of those steps."

@@ -21,12 +21,11 @@ def least_recomputation(
     model: ModelConfig, layout: Layout, tokens: int, dtype: torch.dtype, capacity: int
 ) -> Literal["none", "selective", "full"]:
     """A rough choice for a microbatch of `tokens` on a GPU of `capacity` bytes. `dropless plan` is the careful one."""
-    state = _STATE_BYTES * count_parameters(model) * layout.replicate / layout.world_size
     # A matrix of dim x n keeps about n values for each token; norms and residuals add a few times dim in each block.
     embeddings = model.vocab_size * model.dim * (1 if model.tie_embeddings else 2)
     values = (count_active_parameters(model) - embeddings) / model.dim + 6 * model.dim * model.n_layers
     activations = values * dtype.itemsize * tokens / (layout.tensor * layout.context * layout.pipeline)
-    room = _USABLE * capacity - state
+    room = _USABLE * capacity - _state_bytes(model, layout)
     return "none" if activations < room else "selective" if 0.75 * activations < room else "full"
 
 
@@ -42,10 +41,13 @@ def advice_when_out_of_memory(config: Config, model: ModelConfig, layout: Layout
         raise DroplessError(_advice(config, model, layout, str(error))) from error
 
 
+def _state_bytes(model: ModelConfig, layout: Layout) -> float:
+    return _STATE_BYTES * count_parameters(model) * layout.replicate / layout.world_size
+
+
 def _advice(config: Config, model: ModelConfig, layout: Layout, cause: str) -> str:
     training = config.training
-    state = _STATE_BYTES * count_parameters(model) * layout.replicate / layout.world_size
-    changes = []
+    changes, state = [], _state_bytes(model, layout)
     if (local := training.local_batch_size) > 1:
         smaller = next(size for size in range(local // 2, 0, -1) if local % size == 0)
         changes.append(

@@ -25,7 +25,7 @@ _LATE_DECAY: Preset = {"lr_scheduler.decay_ratio": 0.8}
 _LLAMA4: Preset = {"optimizer.eps": 1e-15, "lr_scheduler.min_lr_factor": 0.1}
 _DEEPSEEK: Preset = _LATE_DECAY | {"lr_scheduler.decay_type": "cosine", "lr_scheduler.min_lr_factor": 0.1}
 
-_DEMO: Preset = _preset("qwen3", "demo", batch=16, seq_len=128, steps=600, lr=5e-3, warmup=30) | {
+_DEMO: Preset = _preset("qwen3", "demo", batch=16, seq_len=128, steps=400, lr=5e-3, warmup=30) | {
     "job.dump_folder": "./outputs/demo",
     "job.description": "demo",
     "job.sample_prompt": "def ",
@@ -36,7 +36,7 @@ _DEMO: Preset = _preset("qwen3", "demo", batch=16, seq_len=128, steps=600, lr=5e
     "validation.seq_len": -1,
     "validation.local_batch_size": 16,
     "validation.steps": 16,
-    "validation.freq": 200,
+    "validation.freq": 100,
     "metrics.log_freq": 20,
 }
 
@@ -69,6 +69,6 @@ PRESETS: dict[str, Preset] = {
     "qwen3_0.6b": _preset("qwen3", "0.6B", batch=4, seq_len=4096, steps=10, lr=3e-4, warmup=2) | _EVERY_STEP,
     "qwen3_1.7b": _preset("qwen3", "1.7B", batch=4, seq_len=4096, steps=100, lr=8e-4, warmup=20),
     "qwen3_32b": _preset("qwen3", "32B", batch=2, seq_len=4096, steps=3000, lr=8e-4, warmup=600),
-    "mixtral_8x7b": _preset("mixtral", "8x7B", batch=2, seq_len=4096, steps=3000, lr=3e-4, warmup=600),
-    "olmoe_1b_7b": _preset("olmoe", "1B-7B", batch=4, seq_len=4096, steps=3000, lr=4e-4, warmup=600),
+    "mixtral_8x7b": _preset("mixtral", "8x7b", batch=2, seq_len=4096, steps=3000, lr=3e-4, warmup=600),
+    "olmoe_1b_7b": _preset("olmoe", "1b_7b", batch=4, seq_len=4096, steps=3000, lr=4e-4, warmup=600),
 }

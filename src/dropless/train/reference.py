@@ -56,3 +56,7 @@ def _default(field: Field[Any]) -> str:
 
 def _override_names() -> str:
     return ", ".join(f"`{key.partition('.')[2]}`" for key in MODEL_OVERRIDES)
+
+
+if __name__ == "__main__":
+    print(settings_markdown())

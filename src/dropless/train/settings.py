@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import math
+import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -65,9 +66,12 @@ def convert_value(key: str, raw: Any, kind: Any, **bounds: Any) -> Any:
     options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
     choices = [choice for option in options if typing.get_origin(option) is Literal for choice in option.__args__]
     value = raw
-    if isinstance(raw, bool) and bool not in options:
+    listed = any(typing.get_origin(option) in (tuple, list) for option in options) and str not in options
+    if (isinstance(raw, bool) and bool not in options) or (raw == "" and key.endswith("folder")):
         raise DroplessError(f"{key} needs a value{': ' + ', '.join(map(str, choices)) if choices else ''}.")
     if isinstance(raw, str):
+        if "\0" in raw:
+            raise DroplessError(f"{key} is {_shown(raw)}, but no setting may hold a NUL character.")
         word = raw.strip().lower()
         if spelled := [choice for choice in choices if str(choice).lower() == word]:
             return spelled[0]
@@ -75,7 +79,9 @@ def convert_value(key: str, raw: Any, kind: Any, **bounds: Any) -> Any:
             return None
         if int in options and "e" in word:
             value = _number_or_text(raw)  # 1e4 steps
-    if any(typing.get_origin(option) in (tuple, list) for option in options) and str not in options:
+        if key.endswith(("folder", "path")):
+            value = os.path.expanduser(raw)  # a shell leaves ~ alone in --key=~/run, and a file has no shell
+    if listed:
         value = _items(raw)
     elif str in options and int not in options and isinstance(raw, int | float):
         value = str(raw)
@@ -144,11 +150,12 @@ def _did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(word, list(known), 1, cutoff))
 
 
-def _items(raw: Any) -> Any:
-    """A flag gives a list as several words, or as one with commas."""
-    if not isinstance(raw, str):
-        return raw
-    return [item.strip() for item in raw.split(",") if item.strip()]
+def _items(raw: Any) -> list[Any]:
+    """A list may come as one value, as several words, or with commas."""
+    items: list[Any] = []
+    for word in raw if isinstance(raw, list | tuple) else [raw]:
+        items += [item.strip() for item in word.split(",") if item.strip()] if isinstance(word, str) else [word]
+    return items
 
 
 def _number_or_text(text: str) -> float | str:

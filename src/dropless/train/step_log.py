@@ -1,28 +1,24 @@
 """Turn steps' results into records, without leaving the GPU idle between steps that nobody asked about."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
+from dropless.train.memory import GIB
 from dropless.train.metrics import Record, Writer
 from dropless.train.step import StepResult
 
-GIB = 2**30
-
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry whose words are all in the device's name counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "GB200": 2500, "B200": 2250,
-    "A100": 312, "L40S": 362,
-}  # fmt: skip
+# Dense bf16 TFLOP/s: the figures that torchtitan divides by, so that MFUs compare. The first match counts.
+_PEAK_TFLOPS = {"H100.*PCIe": 756, "H100.*NVL": 835, "H100|H200": 989, "B200": 2250, r"A100\b": 312}
 
 
 def peak_flops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    known = (tflops for words, tflops in _PEAK_TFLOPS.items() if all(word in name for word in words.split()))
-    return next((tflops * 1e12 for tflops in known), None)
+    return next((tflops * 1e12 for pattern, tflops in _PEAK_TFLOPS.items() if re.search(pattern, name)), None)
 
 
 class _Unread(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-_BLOCK = 2048
+_BLOCK = 1024  # 4 a thread: with more, the 16-bit store takes another layout and goes through shared memory
 
 
 @triton.jit

@@ -1,0 +1,92 @@
+"""Real ranks, started as users start them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dropless.train import launch
+from tests.train.tiny import column, records, tiny_flags, train_tiny
+
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+
+# The command line, with rank 1 failing in its second step while rank 0 waits for it in a collective.
+FAILING = """
+import itertools, os, signal, sys
+from dropless.cli import main
+from dropless.train import loop
+
+step, count = loop.train_step, itertools.count(1)
+
+def failing_step(*arguments):
+    if os.environ["RANK"] == "1" and next(count) == 2:
+        {fault}
+    return step(*arguments)
+
+loop.train_step = failing_step
+if __name__ == "__main__":
+    main(sys.argv[1:])
+"""
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=240)
+
+
+def failing_script(tmp_path, fault):
+    (tmp_path / "failing.py").write_text(FAILING.format(fault=fault))
+    return tmp_path / "failing.py"
+
+
+def test_two_local_ranks_train_as_one_process_and_speak_once(tmp_path):
+    settings = {"training.local_batch_size": 1, "training.global_batch_size": 4, "validation.enable": True}
+    ended = python("-m", "dropless.train", "--nproc", 2, *tiny_flags(tmp_path / "two", settings))
+    assert ended.returncode == 0, ended.stderr
+    one, two = train_tiny(tmp_path / "one", settings), records(tmp_path / "two")
+    for key in ("loss", "grad_norm", "tokens"):
+        assert column(two, key) == pytest.approx(column(one, key), rel=1e-4)
+    assert two[-1]["val_loss"] == pytest.approx(one[-1]["val_loss"], rel=1e-4)
+    assert ended.stdout.count("step 4/4") == 1
+    assert ended.stderr.count("read as bytes") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "tracebacks"),
+    [
+        ("raise KeyError('planted' + ' fault')", "planted fault", 1),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 was killed by SIGKILL", 0),
+    ],
+)
+def test_a_failing_rank_ends_the_run_and_only_its_error_is_shown(tmp_path, fault, message, tracebacks):
+    ended = python(failing_script(tmp_path, fault), "train", "--nproc", 2, *tiny_flags(tmp_path / "run"))
+    assert ended.returncode != 0
+    assert ended.stderr.count(message) == 1, ended.stderr
+    assert ended.stderr.count("Traceback") == tracebacks, ended.stderr
+
+
+def test_under_torchrun_too_only_the_failing_ranks_error_is_shown(tmp_path):
+    script = failing_script(tmp_path, "raise KeyError('planted' + ' fault')")
+    ended = python(*TORCHRUN, script, "train", *tiny_flags(tmp_path / "run"))
+    assert ended.returncode != 0
+    assert "step 1/4" in ended.stdout
+    assert (ended.stderr.count("planted fault"), ended.stderr.count("Rank 1 failed")) == (1, 1), ended.stderr
+    assert "Rank 0 failed" not in ended.stderr
+
+
+@pytest.mark.parametrize(("gpus", "device", "host"), [(4, 3, None), (2, 1, "dropless-rank-3")])
+def test_ranks_pose_as_hosts_only_when_they_share_gpus(tmp_path, monkeypatch, caplog, gpus, device, host):
+    environment = {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}
+    monkeypatch.setattr(os, "environ", environment | {"DROPLESS_LAUNCH_FOLDER": str(tmp_path)})
+    calls = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(
+        launch.dist, "init_process_group", lambda backend, **_: calls.append((backend, os.environ.get("NCCL_HOSTID")))
+    )
+    monkeypatch.setattr(launch.dist, "destroy_process_group", lambda: None)
+    with launch.joined_ranks(10):
+        assert calls == [torch.device("cuda", device), ("nccl", host)]
+    assert ("share 2 GPU" in caplog.text) == (host is not None)
