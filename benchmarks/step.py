@@ -4,7 +4,7 @@
     python benchmarks/step.py moe-1b --kernels      and where the GPU's time goes
     python benchmarks/step.py moe-1b --document-masks --recipe float8
     python benchmarks/step.py moe-1b --plain        and the loss curve beside the plain path's
-    python benchmarks/step.py moe-1b -- --training.loss_chunks 2
+    python benchmarks/step.py moe-1b -- --training.loss_chunks 2       any setting of `dropless train`
 
 Sequences of 4,096 tokens, 4 in a microbatch and 16 in a step; bf16 over fp32 weights, state and gradient sums;
 clipping; no recomputation. The text is the built-in one, read as bytes, under the model's whole vocabulary.
@@ -14,12 +14,13 @@ import argparse
 import collections
 import gc
 import itertools
+import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -78,7 +79,7 @@ def stepper(job: Job) -> Callable[[], torch.Tensor]:
 def measure(name: str, job: Job, kernels: int) -> list[float]:
     """Print one job's figures, and return its losses."""
     training = job.config.training
-    began, earlier_graphs = time.perf_counter(), compiled_graphs()
+    began = time.perf_counter()
     step = stepper(job)
     losses = [step().item() for _ in range(UNTIMED_STEPS)]
     gc.collect()
@@ -97,7 +98,7 @@ def measure(name: str, job: Job, kernels: int) -> list[float]:
         figures.append(f"{torch.cuda.max_memory_reserved() / GIB:.1f} GiB reserved")
         figures.append(f"{torch.cuda.max_memory_allocated() / GIB:.1f} allocated")
     figures += [f"{count_parameters(job.model):,} parameters", f"{start - began:.0f} s to warm up"]
-    figures.append(f"{graphs - earlier_graphs} graphs compiled by then and {compiled_graphs() - graphs} after")
+    figures.append(f"{graphs} graphs compiled by then and {compiled_graphs() - graphs} after")
     print(f"{name}: {', '.join(figures)}")
     print("  loss " + " ".join(f"{loss:.4f}" for loss in losses), flush=True)
     if kernels:
@@ -130,14 +131,17 @@ def print_kernels(step: Callable[[], torch.Tensor], rows: int, seconds: float) -
     sys.stdout.flush()
 
 
-def release_memory() -> None:
-    torch.compiler.reset()
-    gc.collect()
-    if DEVICE.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        if held := torch.cuda.memory_reserved() // GIB:
-            print(f"  {held} GiB are still held, and count in the next figures; run one model at a time instead")
+def run(label: str, settings: dict[str, Any], kernels: int, backend: str | None = None) -> list[float]:
+    if backend is not None:
+        os.environ["DROPLESS_BACKEND"] = backend
+    with showing_notices():
+        return measure(label, resolve(build_config(settings), 1), kernels)
+
+
+def run_apart(*arguments: Any) -> list[float]:
+    """In a process of its own, so that its memory is counted alone and is all given back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(run, *arguments).result()
 
 
 def main() -> None:
@@ -156,21 +160,20 @@ def main() -> None:
     chosen = {"training.steps": options.steps, "quantize.recipe": options.recipe}
     if options.document_masks:
         chosen["model.attention_mask"] = "document"
-    print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", f"with torch {torch.__version__}")
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    print(f"{device}, torch {torch.__version__}", flush=True)
+    start = run if len(options.models) == 1 and not options.plain else run_apart
     for name in options.models:
         given = MODELS.get(name, {"preset": name}) | SETTINGS | chosen | flags
         label = " ".join([name, *["with document masks"] * options.document_masks, *filter(None, [options.recipe])])
-        fast = measure(label, resolve(build_config(given), 1), options.kernels)
-        release_memory()
+        fast = start(label, given, options.kernels)
         if options.plain:
             # One sequence at a time, since eager activations take more memory. The batch is the same.
-            plain_settings = {"compile.enable": False, "quantize.recipe": None, "training.local_batch_size": 1}
-            with mock.patch.dict(os.environ, DROPLESS_BACKEND="reference"):
-                plain = measure(f"{name} on the plain path", resolve(build_config(given | plain_settings), 1), 0)
-            print(f"  the losses differ by at most {max(abs(a / b - 1) for a, b in zip(fast, plain, strict=True)):.3%}")
-            release_memory()
+            given |= {"compile.enable": False, "quantize.recipe": None, "training.local_batch_size": 1}
+            plain = start(f"{name} on the plain path", given, 0, "reference")
+            difference = max(abs(ours / theirs - 1) for ours, theirs in zip(fast, plain, strict=True))
+            print(f"  the losses differ by at most {difference:.3%}", flush=True)
 
 
 if __name__ == "__main__":
-    with showing_notices():
-        main()
+    main()
