@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from dropless.messages import DroplessError
+from dropless.patterns import matches
 from dropless.train.job import describe, resolve
 from dropless.train.memory import least_recomputation
-from dropless.train.patterns import matches
 from dropless.train.presets import PRESETS
 from dropless.train.settings import build_config
 

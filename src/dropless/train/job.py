@@ -16,10 +16,10 @@ from dropless.models.flavors import get_flavor
 from dropless.models.huggingface.config import read_config
 from dropless.models.sizes import count_active_parameters, count_parameters, state_shapes
 from dropless.parallel import Execution, Layout
+from dropless.patterns import matches
 from dropless.train.config import Config, Model
 from dropless.train.launch import local_device
 from dropless.train.memory import least_recomputation
-from dropless.train.patterns import matches
 from dropless.train.settings import with_settings
 
 

@@ -6,8 +6,8 @@ import torch
 
 from dropless.kernels.backend import backend_name
 from dropless.parallel import Shard
+from dropless.patterns import matches
 from dropless.train.config import Optimizer
-from dropless.train.patterns import matches
 
 
 class AdamW:

@@ -1,4 +1,4 @@
-"""The name patterns of `training.freeze` and `optimizer.no_decay`."""
+"""The name patterns of `training.freeze`, `optimizer.no_decay` and `convert`."""
 
 import fnmatch
 import re
