@@ -14,6 +14,7 @@ FLAGS = [
     "--headless",
     "--no-sandbox",  # Containers run as root.
     "--disable-gpu",
+    "--hide-scrollbars",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
