@@ -1,6 +1,8 @@
 """Work on the host whose outcome all ranks share, so that they go on together or fail together."""
 
 import datetime
+import time
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +22,29 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def store_of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+    """An empty part of the store, the same on all ranks.
+
+    torchrun keeps its store across restarts, with the dead ranks' addresses in it, and each node counts the restarts
+    for itself. So rank 0 makes up a name, and each other rank asks for it under a ticket that no attempt has used.
+    """
+    if rank:
+        name = store.get(f"dropless/answer/{store.add('dropless/tickets', 1)}").decode()
+        store.add(name, 1)
+        return dist.PrefixStore(name, store)
+    name, answered = f"dropless/{uuid.uuid4().hex}", 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(name, 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise DroplessError(f"Only {joined} of {world_size} ranks started within comm.init_timeout_seconds.")
+        tickets = store.add("dropless/tickets", 0)
+        for ticket in range(answered + 1, tickets + 1):
+            store.set(f"dropless/answer/{ticket}", name)
+        answered = tickets
+        time.sleep(0.02)
+    return dist.PrefixStore(name, store)
 
 
 def new_host_group() -> dist.ProcessGroup | None:
