@@ -88,3 +88,8 @@ def compiled_graphs() -> int:
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
+
+
+def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP gathers this module's parameters for each call. They look like any others while it does."""
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -42,6 +42,22 @@ def apply_experts(
         gradient_sums: fp32 tensors like `gate_up` and `down`. If `x` requires a gradient, the backward kernels
             add the two weight gradients to these, and autograd receives none.
     """
+    options = activation, weight_before_experts, live_pairs, gradient_sums
+    return experts(*operands(x, gate_up, down, expert_ids, weights, *options))[0]
+
+
+def operands(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    activation: str,
+    weight_before: bool,
+    live_pairs: int | None,
+    gradient_sums: tuple[Tensor | None, Tensor | None] | None,
+) -> tuple:
+    """The arguments of `apply_experts`, checked and cast, as the operator `experts` takes them."""
     _check(x, gate_up, down, expert_ids, weights, activation)
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
@@ -57,9 +73,7 @@ def apply_experts(
     down, down_sum = _divert_gradient(down, down_sum)
     weights = weights.to(torch.promote_types(x.dtype, torch.float32))
     num_rows = expert_ids.numel() if live_pairs is None else live_pairs
-    return experts(
-        x, gate_up, down, expert_ids, weights, gate_up_sum, down_sum, num_rows, activation, weight_before_experts
-    )[0]
+    return x, gate_up, down, expert_ids, weights, gate_up_sum, down_sum, num_rows, activation, weight_before
 
 
 def _check(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor, activation: str) -> None:
@@ -100,7 +114,7 @@ def _divert_gradient(weight: Tensor, total: Tensor | None) -> tuple[Tensor, Tens
     return weight.detach(), total
 
 
-def _form(h: Tensor, down: Tensor, activation: str, weight_before: bool) -> Form:
+def form_of(h: Tensor, down: Tensor, activation: str, weight_before: bool) -> Form:
     return Form(activation, h.shape[1] != down.shape[2], weight_before)
 
 
@@ -108,7 +122,17 @@ def _empty_gradient(weight: Tensor, wanted: bool) -> Tensor:
     return weight.new_empty(weight.shape if wanted else (0,))
 
 
-def _fake_experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> tuple:
+def sorted_pairs(x: Tensor, expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
+    if not 0 <= num_rows <= expert_ids.numel() < 2**31:
+        raise DroplessError(
+            f"expert_ids has {expert_ids.numel()} pairs and live_pairs is {num_rows}; "
+            "there must be fewer than 2**31 pairs, and no more live ones than that."
+        )
+    announce(x)
+    return backend_for(x).sort_pairs(expert_ids.contiguous(), weights.contiguous(), num_experts, num_rows)
+
+
+def fake_experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> tuple:
     num_experts, num_rows = gate_up.shape[0], rest[2]
     offsets, busiest, tokens, rows = (
         ids.new_empty(shape, dtype=torch.int32) for shape in [num_experts + 1, num_experts, num_rows, ids.shape]
@@ -117,7 +141,7 @@ def _fake_experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights
     return x.new_empty(x.shape), h, offsets, busiest, tokens, weights.new_empty(num_rows), rows
 
 
-@operator(_fake_experts)
+@operator(fake_experts)
 def experts(
     x: Tensor,
     gate_up: Tensor,
@@ -131,26 +155,19 @@ def experts(
     weight_before: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, H, and the five parts of the routes."""
-    if not 0 <= num_rows <= expert_ids.numel() < 2**31:
-        raise DroplessError(
-            f"expert_ids has {expert_ids.numel()} pairs and live_pairs is {num_rows}; "
-            "there must be fewer than 2**31 pairs, and no more live ones than that."
-        )
-    announce(x)
-    backend = backend_for(x)
-    routes = backend.sort_pairs(expert_ids.contiguous(), weights.contiguous(), len(gate_up), num_rows)
-    h, a = backend.project_up(x.contiguous(), gate_up, routes, _form(gate_up, down, activation, weight_before))
+    backend, routes = backend_for(x), sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
+    h, a = backend.project_up(x.contiguous(), gate_up, routes, form_of(gate_up, down, activation, weight_before))
     rows = backend.multiply_rows(a, down.mT, routes)
     del a
     return backend.combine(rows, routes), h, *routes
 
 
-def _fake_down_backward(dy: Tensor, down: Tensor, h: Tensor, routes: list[Tensor], wanted: bool, *_: Any) -> tuple:
-    sorted_pairs = Routes(*routes)
-    return h.new_empty(h.shape), sorted_pairs.weights.new_empty(sorted_pairs.rows.shape), _empty_gradient(down, wanted)
+def fake_down_backward(dy: Tensor, down: Tensor, h: Tensor, routes: list[Tensor], wanted: bool, *_: Any) -> tuple:
+    pairs = Routes(*routes)
+    return h.new_empty(h.shape), pairs.weights.new_empty(pairs.rows.shape), _empty_gradient(down, wanted)
 
 
-@operator(_fake_down_backward)
+@operator(fake_down_backward)
 def experts_down_backward(
     dy: Tensor,
     down: Tensor,
@@ -163,20 +180,26 @@ def experts_down_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of H, of the router weights and of `down`."""
     backend, pairs, dy = backend_for(dy), Routes(*routes), dy.contiguous()
-    dh, a, dweights = backend.project_back(dy, down, h.contiguous(), pairs, _form(h, down, activation, weight_before))
-    ddown = _empty_gradient(down, want_down)
+    dh, a, dweights = backend.project_back(dy, down, h.contiguous(), pairs, form_of(h, down, activation, weight_before))
+    return dh, dweights, down_gradient(dy, a, down, pairs, want_down, down_sum)
+
+
+def down_gradient(
+    dy: Tensor, a: Tensor, down: Tensor, pairs: Routes, want_down: bool, down_sum: Tensor | None
+) -> Tensor:
+    backend, ddown = backend_for(dy), _empty_gradient(down, want_down)
     if down_sum is not None:
         backend.sum_outer_products(dy, a, pairs, down_sum.data, add=True)
     elif want_down:
         backend.sum_outer_products(dy, a, pairs, ddown, add=False)
-    return dh, dweights, ddown
+    return ddown
 
 
-def _fake_up_backward(dh: Tensor, gate_up: Tensor, x: Tensor, routes: Any, want_x: bool, wanted: bool, _: Any) -> tuple:
+def fake_up_backward(dh: Tensor, gate_up: Tensor, x: Tensor, routes: Any, want_x: bool, wanted: bool, *_: Any) -> tuple:
     return _empty_gradient(x, want_x), _empty_gradient(gate_up, wanted)
 
 
-@operator(_fake_up_backward)
+@operator(fake_up_backward)
 def experts_up_backward(
     dh: Tensor,
     gate_up: Tensor,
@@ -187,42 +210,65 @@ def experts_up_backward(
     gate_up_sum: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of `gate_up`."""
-    backend, pairs = backend_for(x), Routes(*routes)
+    pairs = Routes(*routes)
+    rows = backend_for(x).multiply_rows(dh, gate_up, pairs) if want_x else None
+    return up_gradients(rows, dh, gate_up, x, pairs, want_gate_up, gate_up_sum)
+
+
+def up_gradients(
+    rows: Tensor | None,
+    dh: Tensor,
+    gate_up: Tensor,
+    x: Tensor,
+    pairs: Routes,
+    want_gate_up: bool,
+    gate_up_sum: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`rows` are the terms of the gradient of x, if that is wanted."""
+    backend = backend_for(x)
     dgate_up, add = _empty_gradient(gate_up, want_gate_up), gate_up_sum is not None
     out = dgate_up if gate_up_sum is None else gate_up_sum.data
-    if not want_x:
+    if rows is None:
         if want_gate_up:
             backend.sum_outer_products(x.contiguous(), dh, pairs, out.mT, add)
         return x.new_empty(0), dgate_up
-    rows = backend.multiply_rows(dh, gate_up, pairs)
     if want_gate_up or add:
         return backend.combine_and_sum_outer_products(rows, x.contiguous(), dh, pairs, out.mT, add), dgate_up
     return backend.combine(rows, pairs), dgate_up
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+def save(ctx: Any, inputs: tuple, output: tuple, *more: Tensor) -> None:
     x, gate_up, down, _, _, gate_up_sum, down_sum, _, *ctx.form = inputs
-    ctx.save_for_backward(x, gate_up, down, *output[1:])
+    ctx.save_for_backward(x, gate_up, down, *output[1:], *more)
     # Not saved tensors: a hook that offloads those would hand back copies.
     ctx.sums = gate_up_sum, down_sum
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
+def take_saved(ctx: Any) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled():
+        raise DroplessError("The experts have no second derivative; call backward without create_graph.")
+    saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()  # so that H is freed half-way, unless the graph is retained
+    return saved
+
+
+def wanted_gradients(ctx: Any, dx: Tensor, dgate_up: Tensor, ddown: Tensor, dweights: Tensor) -> tuple:
+    gradients = zip((dx, dgate_up, ddown, None, dweights), ctx.needs_input_grad[:5], strict=True)
+    return *(gradient if wanted else None for gradient, wanted in gradients), *(None,) * 5
+
+
 def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple:
     if dy is None:
         return (None,) * 10
-    if torch.is_grad_enabled():
-        raise DroplessError("The experts have no second derivative; call backward without create_graph.")
-    x, gate_up, down, h, *routes = ctx.saved_tensors
-    ctx.maybe_clear_saved_tensors()  # so that H is freed half-way, unless the graph is retained
-    want_x, want_gate_up, want_down, _, want_weights = ctx.needs_input_grad[:5]
+    x, gate_up, down, h, *routes = take_saved(ctx)
+    want_x, want_gate_up, want_down = ctx.needs_input_grad[:3]
     gate_up_sum, down_sum = ctx.sums
     dh, dweights, ddown = experts_down_backward(dy, down, h, routes, want_down, down_sum, *ctx.form)
     del h
     dx, dgate_up = experts_up_backward(dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum)
-    gradients = [(dx, want_x), (dgate_up, want_gate_up), (ddown, want_down), (None, False), (dweights, want_weights)]
-    return *(gradient if wanted else None for gradient, wanted in gradients), *(None,) * 5
+    return wanted_gradients(ctx, dx, dgate_up, ddown, dweights)
 
 
-torch.library.register_autograd(experts, _backward, setup_context=_save)
+torch.library.register_autograd(experts, _backward, setup_context=save)

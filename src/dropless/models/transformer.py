@@ -73,6 +73,8 @@ class Transformer(nn.Module):
     Seam: `gather` stands between the final norm and the output projection.
     """
 
+    reads_weights_of = ("output",)  # tells `convert` that the loss does not call it
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config

@@ -23,6 +23,7 @@ from dropless.parallel.placing import home_of, replace_parameter
 from dropless.parallel.shards import Placement, Shard
 from dropless.parallel.stage import Stage
 from dropless.parallel.tensor import split_heads_and_widths
+from dropless.precision import weights_unchanged
 from dropless.torch_private import many_compiled_variants
 
 
@@ -183,7 +184,7 @@ class ParallelModel:
         sequences = self.data_size * sum(len(batch.tokens) for batch in microbatches)
         self._set_mode(training=True, scale=scale)
         losses = []
-        with many_compiled_variants(self.execution.compile):
+        with many_compiled_variants(self.execution.compile), weights_unchanged(self.module):
             for number, batch in enumerate(microbatches, start=1):
                 parts = [local_batch(part, self.config, self.mesh) for part in self.pipeline_cut(batch)]
                 scale_balancing_losses(self.module, len(parts[0].tokens) / sequences)

@@ -50,6 +50,7 @@ def _costly_contexts() -> Any:
     def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         name = str(op)
         narrowing = name == "aten.mm.default" and args[1].shape[1] <= args[1].shape[0]
+        narrowing |= name == "dropless.scaled_product.default" and args[1].shape[0] <= args[1].shape[1]
         return _keep(narrowing or "attention" in name or name in _COMMUNICATION or name in _ROUTING)
 
     return create_selective_checkpoint_contexts(policy)

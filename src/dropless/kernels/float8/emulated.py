@@ -1,0 +1,41 @@
+"""The experts' 8-bit products on any device: the ordinary kernels multiply the values that the casts stand for.
+
+The other modules with these three functions are `hopper/float8.py` and `blackwell.py`. Matrices are [E, width, depth].
+"""
+
+import torch
+from torch import Tensor
+
+from dropless.kernels.backend import backend_for
+from dropless.kernels.float8.casts import quantize
+from dropless.kernels.float8.formats import BLOCKS, E4M3, Quantized, gradient_type
+from dropless.kernels.interface import Form, Routes
+
+
+def project_up(
+    x: Quantized, gate_up: Quantized, routes: Routes, form: Form, scaling: str, dtype: torch.dtype
+) -> tuple[Tensor, Quantized]:
+    """H, and the cast of the weighted activation A."""
+    tokens = x.dequantize(dtype)
+    h, a = backend_for(tokens).project_up(tokens, gate_up.dequantize(dtype), routes, form)
+    return h, quantize_rows(a, routes, scaling, E4M3)
+
+
+def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: torch.dtype) -> Tensor:
+    left = rows.dequantize(dtype)
+    return backend_for(left).multiply_rows(left, matrices.dequantize(dtype).mT, routes)
+
+
+def project_back(
+    dy: Quantized, down: Quantized, h: Tensor, routes: Routes, form: Form, scaling: str
+) -> tuple[Tensor, Quantized, Tensor, Tensor]:
+    """The gradient of H and its cast, A again, and the gradient of the router weights."""
+    dh, a, dweights = backend_for(h).project_back(dy.dequantize(h.dtype), down.dequantize(h.dtype).mT, h, routes, form)
+    return dh, quantize_rows(dh, routes, scaling, gradient_type(scaling)), a, dweights
+
+
+def quantize_rows(rows: Tensor, routes: Routes, scaling: str, dtype: torch.dtype) -> Quantized:
+    """Rows past the last expert's were never written, so they must not reach a scale that others share."""
+    if BLOCKS[scaling][0] != 1:
+        rows.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= routes.offsets[-1], 0)
+    return quantize(rows, scaling, dtype)

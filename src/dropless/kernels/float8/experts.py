@@ -1,0 +1,161 @@
+"""The experts' passes in 8 bits, by the scheme of `kernels/experts.py`.
+
+The four products with weights take 8-bit operands. The two weight gradients do not: they sum over rows, and 8-bit
+tensor cores would need transposed copies of every gathered token for that.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dropless.kernels import experts as plain
+from dropless.kernels.backend import backend_for
+from dropless.kernels.float8 import emulated
+from dropless.kernels.float8.casts import quantize, quantize_both_ways
+from dropless.kernels.float8.dense import announce_emulation
+from dropless.kernels.float8.formats import Quantized, gradient_type, scale_shape
+from dropless.kernels.interface import Routes
+from dropless.kernels.operator import operator
+
+
+class Scalings(NamedTuple):
+    """Names from `formats.BLOCKS`, all with scales that are powers of two."""
+
+    tokens: str  # x and the output's gradient
+    rows: str  # A and the gradient of H
+    weights: str
+
+
+def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) -> list[Tensor]:
+    """The values and scales of gate_up, of its transpose, of down and of its transpose."""
+    casts = (cast for weight in (gate_up, down) for cast in quantize_both_ways(weight, scaling, transposed=transposed))
+    return [part for cast in casts for part in cast[:2]]
+
+
+def _products(like: Tensor, down: Tensor, scalings: Scalings, routes: Routes) -> ModuleType:
+    announce_emulation("Experts", like.device)
+    return emulated
+
+
+def _transposed(weight: Tensor, cast: list[Tensor], scaling: str) -> Quantized:
+    """The cast that the forward pass left, or else a new one."""
+    if cast[0].ndim == 3:
+        return Quantized(cast[0].contiguous(), cast[1].contiguous(), scaling)
+    return quantize_both_ways(weight, scaling, plain=False)[1]
+
+
+@operator(plain.fake_experts)
+def experts_in_8_bits(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up_sum: Tensor | None,
+    down_sum: Tensor | None,
+    num_rows: int,
+    activation: str,
+    weight_before: bool,
+    casts: list[Tensor],
+    tokens_scaling: str,
+    rows_scaling: str,
+    weights_scaling: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """As `experts`, with what `cast_weights` returned and the `Scalings`."""
+    routes = plain.sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
+    products = _products(x, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), routes)
+    first, second = (Quantized(casts[i].contiguous(), casts[i + 1].contiguous(), weights_scaling) for i in (0, 4))
+    form = plain.form_of(gate_up, down, activation, weight_before)
+    h, a = products.project_up(quantize(x, tokens_scaling), first, routes, form, rows_scaling, x.dtype)
+    rows = products.multiply_rows(a, second, routes, x.dtype)
+    del a
+    return backend_for(x).combine(rows, routes), h, *routes
+
+
+def _fake_down_backward(dy: Tensor, down: Tensor, h: Tensor, *rest: Any) -> tuple:
+    scaling = rest[-2]
+    cast = h.new_empty(h.shape, dtype=gradient_type(scaling))
+    scale = h.new_empty(scale_shape(h.shape, scaling), dtype=torch.float32)
+    return *plain.fake_down_backward(dy, down, h, *rest), cast, scale
+
+
+@operator(_fake_down_backward)
+def experts_down_backward_in_8_bits(
+    dy: Tensor,
+    down: Tensor,
+    h: Tensor,
+    routes: list[Tensor],
+    want_down: bool,
+    down_sum: Tensor | None,
+    activation: str,
+    weight_before: bool,
+    cast: list[Tensor],
+    tokens_scaling: str,
+    rows_scaling: str,
+    weights_scaling: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of H, of the router weights and of `down`, then the values and scales of the first."""
+    pairs, dy = Routes(*routes), dy.contiguous()
+    products = _products(dy, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), pairs)
+    dh, dh_cast, a, dweights = products.project_back(
+        quantize(dy, tokens_scaling, gradient_type(tokens_scaling)),
+        _transposed(down, cast, weights_scaling),
+        h.contiguous(),
+        pairs,
+        plain.form_of(h, down, activation, weight_before),
+        rows_scaling,
+    )
+    return dh, dweights, plain.down_gradient(dy, a, down, pairs, want_down, down_sum), *dh_cast[:2]
+
+
+@operator(plain.fake_up_backward)
+def experts_up_backward_in_8_bits(
+    dh: Tensor,
+    gate_up: Tensor,
+    x: Tensor,
+    routes: list[Tensor],
+    want_x: bool,
+    want_gate_up: bool,
+    gate_up_sum: Tensor | None,
+    down: Tensor,
+    dh_cast: list[Tensor],
+    cast: list[Tensor],
+    tokens_scaling: str,
+    rows_scaling: str,
+    weights_scaling: str,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and of `gate_up`."""
+    pairs, rows = Routes(*routes), None
+    if want_x:
+        products = _products(x, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), pairs)
+        left = Quantized(dh_cast[0], dh_cast[1], rows_scaling)
+        rows = products.multiply_rows(left, _transposed(gate_up, cast, weights_scaling), pairs, x.dtype)
+    return plain.up_gradients(rows, dh, gate_up, x, pairs, want_gate_up, gate_up_sum)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    casts, *ctx.scalings = inputs[10:]
+    plain.save(ctx, inputs[:10], output, *casts[2:4], *casts[6:])
+
+
+def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple:
+    unused = [None] * 8, None, None, None
+    if dy is None:
+        return (None,) * 10 + unused
+    x, gate_up, down, h, *rest = plain.take_saved(ctx)
+    routes, first, second = rest[:5], rest[5:7], rest[7:]
+    want_x, want_gate_up, want_down = ctx.needs_input_grad[:3]
+    gate_up_sum, down_sum = ctx.sums
+    dh, dweights, ddown, *dh_cast = experts_down_backward_in_8_bits(
+        dy, down, h, routes, want_down, down_sum, *ctx.form, second, *ctx.scalings
+    )
+    del h, rest, second
+    dx, dgate_up = experts_up_backward_in_8_bits(
+        dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum, down, dh_cast, first, *ctx.scalings
+    )
+    return plain.wanted_gradients(ctx, dx, dgate_up, ddown, dweights) + unused
+
+
+torch.library.register_autograd(experts_in_8_bits, _backward, setup_context=_save)

@@ -1,0 +1,158 @@
+"""Casts to 8 bits. A program reads one tile, and writes it as it is, transposed, or both.
+
+`kernels/float8/casts.py` has the same rules in plain torch.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dropless.kernels.float8.formats import BLOCKS, HEADROOM, SAMPLE_STEP
+
+_TILE = 128
+_LONGEST_ROW = 16384  # that a program holds whole
+
+
+@triton.jit
+def _magnitude(values):
+    """As integers, which order as the floats do, with NaN on top."""
+    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _multiplier(magnitude, LIMIT: tl.constexpr, EXACT: tl.constexpr):
+    if EXACT:
+        multiplier = tl.div_rn(LIMIT, tl.maximum(magnitude.to(tl.float32, bitcast=True), 1e-12))
+    else:
+        exponent = ((magnitude + 0x1FFFFF) >> 23) - (8 if LIMIT == 448.0 else 15)
+        multiplier = ((254 - tl.maximum(exponent, 1)) << 23).to(tl.float32, bitcast=True)
+    return tl.where(magnitude < 0x7F800000, multiplier, float("nan"))
+
+
+@triton.jit
+def _write(
+    tile, magnitude, data, scales, matrix, row, column, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """A scale covers ROWS by COLUMNS. For 0, the whole axis, `magnitude` is given unless the tile spans it."""
+    TALL: tl.constexpr = tile.shape[0]
+    WIDE: tl.constexpr = tile.shape[1]
+    rows, columns = row + tl.arange(0, TALL)[:, None], column + tl.arange(0, WIDE)[None, :]
+    line = matrix * height + rows
+    values = tile.to(tl.float32)
+    if ROWS == 1 and COLUMNS > 0 and COLUMNS < WIDE:
+        blocks = tl.reshape(values, TALL, WIDE // COLUMNS, COLUMNS)
+        multiplier = _multiplier(tl.max(_magnitude(blocks), 2), LIMIT, EXACT)
+        values = tl.reshape(blocks * multiplier[:, :, None], TALL, WIDE)
+        block, count = column // COLUMNS + tl.arange(0, WIDE // COLUMNS)[None, :], tl.cdiv(width, COLUMNS)
+        tl.store(scales + line * count + block, tl.div_rn(1.0, multiplier), (rows < height) & (block < count))
+    else:
+        if magnitude is None:
+            magnitude = tl.max(_magnitude(values), 1, keep_dims=True) if ROWS == 1 else tl.max(_magnitude(values))
+        multiplier = _multiplier(magnitude, LIMIT, EXACT)
+        values *= multiplier
+        scale = tl.div_rn(1.0, multiplier)
+        if ROWS == 0:
+            tl.store(scales + matrix, scale, (row == 0) & (column == 0))
+        elif COLUMNS == 0:
+            tl.store(scales + line, scale, (rows < height) & (column == 0))
+        elif ROWS == 1:
+            tl.store(scales + line * tl.cdiv(width, WIDE) + column // WIDE, scale, rows < height)
+        else:
+            down = matrix * tl.cdiv(height, TALL) + row // TALL
+            tl.store(scales + down * tl.cdiv(width, WIDE) + column // WIDE, scale)
+    # The conversion saturates.
+    tl.store(data + line * width + columns, values.to(data.dtype.element_ty), (rows < height) & (columns < width))
+
+
+@triton.jit
+def _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL: tl.constexpr, WIDE: tl.constexpr):
+    across = tl.cdiv(width, WIDE)
+    row, column = (number // across).to(tl.int64) * TALL, (number % across).to(tl.int64) * WIDE
+    rows, columns = row + tl.arange(0, TALL)[:, None], column + tl.arange(0, WIDE)[None, :]
+    at = x + matrix * matrix_step + rows * row_step + columns * column_step
+    return tl.load(at, (rows < height) & (columns < width), other=0.0), row, column
+
+
+@triton.jit
+def _given(largest, matrix, row, height, ROWS: tl.constexpr, TALL: tl.constexpr, FACTOR: tl.constexpr):
+    if ROWS == 0:
+        return _magnitude(tl.load(largest + matrix).to(tl.float32) * FACTOR)
+    else:  # noqa: RET505 (Triton would compile what follows a return)
+        rows = row + tl.arange(0, TALL)[:, None]
+        return _magnitude(tl.load(largest + matrix * height + rows, rows < height, other=0.0))
+
+
+@triton.jit
+def _cast_tiles(
+    x, largest, largest_t, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr, FACTOR: tl.constexpr,
+    TALL: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(height, TALL) * tl.cdiv(width, WIDE)
+    matrix, number = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    tile, row, column = _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL, WIDE)
+    if data is not None:
+        given = None if largest is None else _given(largest, matrix, row, height, ROWS, TALL, FACTOR)
+        _write(tile, given, data, scales, matrix, row, column, height, width, ROWS, COLUMNS, LIMIT, EXACT)
+    if data_t is not None:
+        given_t = None if largest_t is None else _given(largest_t, matrix, column, width, ROWS, WIDE, FACTOR)
+        _write(
+            tl.trans(tile), given_t, data_t, scales_t, matrix, column, row, width, height, ROWS, COLUMNS, LIMIT, EXACT
+        )
+    if seen is not None:
+        tl.atomic_max(seen + matrix, tl.max(_magnitude(tile)), sem="relaxed")
+
+
+@triton.jit
+def _cast_misfits_again(
+    x, largest, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
+    LIMIT: tl.constexpr, FACTOR: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Does nothing unless a matrix has outgrown the scale that its sample gave it."""
+    matrix = tl.program_id(0).to(tl.int64)
+    true = tl.load(seen + matrix)
+    guessed = _multiplier(_given(largest, matrix, 0, height, 0, TILE, FACTOR), LIMIT, False)
+    tiles = tl.where(
+        true.to(tl.float32, bitcast=True) * guessed <= LIMIT, 0, tl.cdiv(height, TILE) * tl.cdiv(width, TILE)
+    )
+    for number in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        tile, row, column = _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TILE, TILE)
+        if data is not None:
+            _write(tile, true, data, scales, matrix, row, column, height, width, 0, 0, LIMIT, False)
+        if data_t is not None:
+            _write(tl.trans(tile), true, data_t, scales_t, matrix, column, row, width, height, 0, 0, LIMIT, False)
+
+
+def cast_into(
+    x: Tensor, largest: Tensor | None, scaling: str, plain: Sequence[Tensor] | None, transposed: Sequence[Tensor] | None
+) -> None:
+    """Fill the (values, scales) of `x` and of `x.mT`, where given."""
+    x = x.reshape(-1, *x.shape[-2:])
+    count, height, width = x.shape
+    largest_t, seen, tall, wide = largest, None, _TILE, _TILE
+    if scaling == "sampled":
+        largest = largest_t = torch.linalg.vector_norm(x[:, ::SAMPLE_STEP], torch.inf, (1, 2))
+        seen = x.new_zeros(count, dtype=torch.int32)
+    elif scaling == "row" and transposed is None and width <= _LONGEST_ROW:
+        wide = triton.next_power_of_2(width)
+        tall = max(1, 8192 // wide)
+    elif scaling == "row":
+        largest = torch.linalg.vector_norm(x, torch.inf, 2).contiguous() if plain else None
+        largest_t = torch.linalg.vector_norm(x, torch.inf, 1).contiguous() if transposed else None
+
+    results = *(plain or (None, None)), *(transposed or (None, None))
+    limit = torch.finfo(next(result for result in results if result is not None).dtype).max
+    factor = 1 if seen is None else HEADROOM
+    tiles = triton.cdiv(height, tall) * triton.cdiv(width, wide)
+    _cast_tiles[(count * tiles,)](
+        x, largest, largest_t, seen, *results, height, width, *x.stride(), *BLOCKS[scaling], limit,
+        scaling == "tensor", factor, tall, wide, num_warps=8,
+    )  # fmt: skip
+    if seen is not None:
+        _cast_misfits_again[count, min(tiles, triton.cdiv(1024, count))](
+            x, largest, seen, *results, height, width, *x.stride(), limit, factor, _TILE, num_warps=8
+        )

@@ -1,0 +1,135 @@
+"""Choose the modules of anyone's model that can run in 8 bits, and convert them in place."""
+
+import collections
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from dropless.messages import DroplessError, logger, notice
+from dropless.moe import Experts
+from dropless.patterns import matches
+from dropless.precision.modules import Float8Experts, Float8Linear
+from dropless.precision.recipes import RECIPES
+from dropless.torch_private import is_sharded_by_fsdp
+
+# What the usual model libraries call them.
+_ROUTERS = ("router", "gate", "gating", "shared_expert_gate")
+_OUTPUTS = ("output", "lm_head", "head", "embed_out", "output_layer", "output_projection", "classifier", "score")
+
+
+def convert(
+    module: nn.Module, recipe: str = "float8", *, include: str | Iterable[str] = (), exclude: str | Iterable[str] = ()
+) -> list[str]:
+    """Make the linear layers and experts in `module` multiply in 8 bits, and return their names.
+
+    Parameters are untouched, so `state_dict` and optimizers stay valid. Routers and the output projection are left
+    in high precision. A notice says what was converted, and what was not and why.
+
+    Args:
+        recipe: "float8", "float8_tensorwise", "float8_rowwise", "float8_blockwise" or "mxfp8".
+        include: name patterns of the only modules to convert, be they routers or the output projection. A pattern
+            with wildcards spans the whole name; one without is any part of it.
+        exclude: name patterns of modules to leave.
+    """
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise DroplessError(f"recipe is {recipe!r}; use one of {', '.join(RECIPES)}.")
+    if not isinstance(module, nn.Module):
+        raise DroplessError(f"convert takes a torch.nn.Module, not a {type(module).__name__}.")
+    include, exclude = ([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (include, exclude))
+    usually_left = _usually_left(module)
+    chosen, skipped = {}, collections.defaultdict(list)
+    for name, child in module.named_modules():
+        if not _multiplies(child):
+            continue
+        reason: str | None
+        if matches(name, exclude) or (include and not matches(name, include)):
+            reason = "left out by the patterns"
+        else:
+            reason = (None if include else usually_left(name, child)) or _obstacle(name, child, module)
+        if reason is None:
+            chosen[name] = child
+        else:
+            skipped[reason].append(name)
+
+    left = [f"{_listed(names)} ({reason})" for reason, names in skipped.items()]
+    if not chosen:
+        why = f"it skipped {'; '.join(left)}" if left else "there is no nn.Linear or dropless.MoE in it"
+        raise DroplessError(f"convert found nothing to convert to {recipe} in this {type(module).__name__}: {why}.")
+    spared = [name for name, child in chosen.items() if _become_8_bit(child, recipe).is_spared()]
+    report = f"Converted to {recipe}: {_listed(list(chosen))}."
+    if spared:
+        report += f" Too thin to gain from 8 bits, and so still multiplied as before: {_listed(spared)}."
+    if left:
+        report += f" Skipped: {'; '.join(left)}."
+    (notice if spared or left else logger.info)(report)
+    return list(chosen)
+
+
+def _multiplies(module: nn.Module) -> bool:
+    """Also modules that cannot be converted but hold a matrix of their own, so that the report names them."""
+    if isinstance(module, nn.Linear | Experts):
+        return True
+    return not isinstance(module, nn.Embedding) and any(p.ndim >= 2 for p in module.parameters(recurse=False))
+
+
+def _obstacle(name: str, module: nn.Module, root: nn.Module) -> str | None:
+    """Why a conversion would have no effect, or a wrong one."""
+    if not isinstance(module, nn.Linear | Experts):
+        is_router = name.rpartition(".")[2] in _ROUTERS
+        return "a router" if is_router else "neither an nn.Linear nor the experts of a dropless.MoE"
+    known = (nn.Linear, Experts, Float8Linear, Float8Experts)
+    if "forward" in vars(module) or all(type(module).forward is not kind.forward for kind in known):
+        return "it has a forward method of its own"
+    owner, _, attribute = name.rpartition(".")
+    parent = root.get_submodule(owner)
+    if isinstance(parent, nn.MultiheadAttention) or attribute in getattr(parent, "reads_weights_of", ()):
+        return "its parent reads its weight without calling it"
+    weights = list(module.parameters(recurse=False))
+    if any(nn.parameter.is_lazy(weight) or not weight.is_floating_point() for weight in weights):
+        return "it has no floating-point weights yet"
+    if any(hasattr(weight, "placements") for weight in weights) and not is_sharded_by_fsdp(module):
+        return "it computes on DTensors"
+    return None
+
+
+def _usually_left(root: nn.Module) -> Callable[[str, nn.Module], str | None]:
+    tables = [module.weight for module in root.modules() if isinstance(module, nn.Embedding)]
+    tied, vocabularies = {id(table) for table in tables}, {table.shape[0] for table in tables}
+    last = next(reversed([module for module in root.modules() if isinstance(module, nn.Linear)]), None)
+
+    def reason(name: str, module: nn.Module) -> str | None:
+        if not isinstance(module, nn.Linear):
+            return None
+        *owners, attribute = name.split(".")
+        parent = root.get_submodule(".".join(owners))
+        # Elsewhere a `gate` is a third of a gated feed-forward layer, and an `output` belongs to attention.
+        beside_experts = any("expert" in sibling for sibling, _ in parent.named_children())
+        if attribute == "router" or "router" in owners or (attribute in _ROUTERS and beside_experts):
+            return "a router"
+        outside_blocks = not any(owner.isdigit() for owner in owners)
+        named_so = attribute == "lm_head" or (attribute in _OUTPUTS and outside_blocks and module is last)
+        if named_so or id(module.weight) in tied or (module is last and module.out_features in vocabularies):
+            return "the output projection"
+        return None
+
+    return reason
+
+
+def _become_8_bit(module: nn.Module, recipe: str) -> Float8Linear | Float8Experts:
+    """Changing the class keeps the module's identity, and with it its hooks, its aliases and FSDP's state."""
+    plain, kind = (nn.Linear, Float8Linear) if isinstance(module, nn.Linear) else (Experts, Float8Experts)
+    if type(module) is plain:
+        module.__class__ = kind
+    elif not isinstance(module, kind):
+        module.__class__ = type(type(module).__name__, (type(module), kind), {})
+    assert isinstance(module, Float8Linear | Float8Experts)
+    module.recipe, module.casts = recipe, None
+    return module
+
+
+def _listed(names: list[str]) -> str:
+    """Layers' numbers are folded, so that the list is as long for a deep model as for a shallow one."""
+    kinds = collections.defaultdict(list)
+    for name in names:
+        kinds[".".join("*" if part.isdigit() else part for part in name.split("."))].append(name or "the module itself")
+    return ", ".join(group[0] if len(group) == 1 else f"{kind} x {len(group)}" for kind, group in kinds.items())

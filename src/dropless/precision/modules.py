@@ -1,0 +1,126 @@
+"""What `convert` turns linear layers and experts into. The parameters stay as they are, and are cast at each call."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dropless.kernels.experts import operands
+from dropless.kernels.float8.casts import quantize_both_ways
+from dropless.kernels.float8.dense import multiply
+from dropless.kernels.float8.experts import cast_weights, experts_in_8_bits
+from dropless.kernels.float8.formats import Quantized, gradient_type
+from dropless.messages import DroplessError
+from dropless.moe import Experts
+from dropless.precision.recipes import RECIPES, are_thin_experts, is_thin_linear
+from dropless.torch_private import is_sharded_by_fsdp
+
+
+class Float8Linear(nn.Linear):
+    recipe: str
+    casts: list[Tensor] | None  # only within `weights_unchanged`
+
+    def is_spared(self) -> bool:
+        return RECIPES[self.recipe].spares_thin and is_thin_linear(self.weight.shape[1], self.weight.shape[0])
+
+    def cast_weights(self, transposed: bool) -> list[Tensor]:
+        return _cast_weight(self.weight, self.recipe, transposed)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.is_spared():
+            return super().forward(input)
+        x, weight, device = input, self.weight, input.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            x, weight = x.to(torch.get_autocast_dtype(device)), weight.to(torch.get_autocast_dtype(device))
+        if x.shape[-1:] != weight.shape[1:] or x.dtype != weight.dtype or x.device != weight.device:
+            raise DroplessError(
+                f"The input is {x.dtype} {list(x.shape)} on {x.device}; this layer takes {weight.dtype} "
+                f"[..., {weight.shape[1]}] on {weight.device}."
+            )
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        want_weight = torch.is_grad_enabled() and weight.requires_grad
+        casts = self.casts or _cast_weight(weight, self.recipe, transposed=False)
+        y = _Product.apply(rows, weight, self.recipe, want_weight, *casts)
+        return (y if self.bias is None else y + self.bias.to(y.dtype)).view(*x.shape[:-1], weight.shape[0])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"
+
+
+def _cast_weight(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
+    plain, other = quantize_both_ways(weight, RECIPES[recipe].weights, transposed=transposed)
+    return [*plain[:2], *other[:2]]
+
+
+class _Product(torch.autograd.Function):
+    """`x @ weight.T`. All three products take 8-bit operands, and x is kept only in 8 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, name: str, want_weight: bool, *casts: Tensor) -> Tensor:
+        recipe, ctx.recipe_name = RECIPES[name], name
+        left, transposed = quantize_both_ways(x, recipe.activations, transposed=want_weight)
+        ctx.save_for_backward(weight, *transposed[:2], *casts[2:])
+        return multiply(left, Quantized(casts[0], casts[1], recipe.weights), x.dtype, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise DroplessError("An 8-bit layer has no second derivative; call backward without create_graph.")
+        recipe, (want_x, want_weight) = RECIPES[ctx.recipe_name], ctx.needs_input_grad[:2]
+        weight, x_data, x_scale, weight_data, weight_scale = ctx.saved_tensors
+        scaling, dx, dweight = recipe.activations, None, None
+        left, transposed = quantize_both_ways(dy, scaling, gradient_type(scaling), plain=want_x, transposed=want_weight)
+        if want_x:
+            right = Quantized(weight_data, weight_scale, recipe.weights)
+            if weight_data.ndim != 2:
+                right = quantize_both_ways(weight, recipe.weights, plain=False)[1]
+            dx = multiply(left, right, weight.dtype, recipe.fast_backward)
+        if want_weight:
+            dweight = multiply(transposed, Quantized(x_data, x_scale, scaling), weight.dtype, fast=False)
+        return dx, dweight, *(None,) * 6
+
+
+class Float8Experts(Experts):
+    recipe: str
+    casts: list[Tensor] | None  # only within `weights_unchanged`
+
+    def is_spared(self) -> bool:
+        return RECIPES[self.recipe].spares_thin and are_thin_experts(*self.down.shape[1:])
+
+    def cast_weights(self, transposed: bool) -> list[Tensor]:
+        return cast_weights(self.gate_up, self.down, RECIPES[self.recipe].experts.weights, transposed)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, live_pairs: int | None = None) -> Tensor:
+        if self.is_spared():
+            return super().forward(x, expert_ids, weights, live_pairs)
+        arguments = operands(
+            x, self.gate_up, self.down, expert_ids, weights, "silu", self.weight_before_experts, live_pairs,
+            self.gradient_sums,
+        )  # fmt: skip
+        # The backward pass's casts come cheapest now, but keeping them would undo what FSDP saves.
+        transposed = torch.is_grad_enabled() and not is_sharded_by_fsdp(self)
+        scalings = RECIPES[self.recipe].experts
+        casts = self.casts or cast_weights(arguments[1], arguments[2], scalings.weights, transposed)
+        return experts_in_8_bits(*arguments, casts, *scalings)[0]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"
+
+
+@contextlib.contextmanager
+def weights_unchanged(model: nn.Module) -> Iterator[None]:
+    """Promise not to change `model`'s weights inside, so that they are cast once for all microbatches.
+
+    The casts take two bytes a weight until the block ends. Weights that FSDP shards are still cast at each call.
+    """
+    converted = (module for module in model.modules() if isinstance(module, Float8Linear | Float8Experts))
+    held = [module for module in converted if not (module.casts or is_sharded_by_fsdp(module) or module.is_spared())]
+    try:
+        for module in held:
+            module.casts = module.cast_weights(transposed=torch.is_grad_enabled())
+        yield
+    finally:
+        for module in held:
+            module.casts = None
