@@ -102,8 +102,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 torch.mm(logits, weight, out=grad_hidden[chunk])
             if grad_weight is not None:
                 _add_product(grad_weight, logits.T, hidden[chunk])
+            del logits
 
-        del logits_buffer
+        del logits_buffer  # with its last view gone, this frees it before the cast below
         ctx.save_for_backward(grad_hidden, None if ctx.summed or grad_weight is None else grad_weight.to(weight.dtype))
         return losses.sum() * scale
 
