@@ -6,18 +6,16 @@ import torch.nn.functional as F
 
 import dropless
 from dropless.messages import DroplessError
-from dropless.models.build import build_model, model_from
+from dropless.models.build import build_model
 from dropless.models.flavors import FLAVORS, get_flavor
 from dropless.models.huggingface.formats import export_type
-from dropless.models.huggingface.reading import Pretrained
 from tests.models import tiny
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_and_every_gradient_match(family, tmp_path):
     theirs = tiny.saved(family, tmp_path / "model")
-    pretrained = Pretrained(tmp_path / "model")
-    ours = model_from(dataclasses.replace(pretrained.config, aux_loss=0), pretrained.read)
+    ours = dropless.load_model(tmp_path / "model")
     tiny.assert_same_logits(ours, theirs)
 
     tokens = tiny.some_tokens()
@@ -36,7 +34,7 @@ def test_logits_and_every_gradient_match(family, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "olmoe", "llama4", "deepseek_v2", "deepseek_v3"])
 def test_export_gives_our_logits_after_training_with_balancing(family, tmp_path):
     tiny.saved(family, tmp_path / "model")
-    model, tokens = tiny.load(tmp_path / "model"), tiny.some_tokens()
+    model, tokens = tiny.load(tmp_path / "model").train(), tiny.some_tokens()
     assert model.config.aux_loss or model.config.bias_rate
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
