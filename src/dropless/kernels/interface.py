@@ -40,8 +40,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """[T, K] int32 experts with the best biased scores, best first. The lower index wins a tie."""
 
-    def count(self, expert_ids: Tensor, num_experts: int) -> Tensor:
-        """[B, E] int32 occurrences of each expert in each row of `expert_ids` [B, any]."""
+    def count(self, expert_ids: Tensor, counts: Tensor) -> None:
+        """Add to the integers `counts` [B, E] the occurrences of each expert in each row of `expert_ids` [B, any]."""
 
     def sort_pairs(self, expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes: ...
 

@@ -37,9 +37,8 @@ def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int,
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k].int().contiguous()
 
 
-def count(expert_ids: Tensor, num_experts: int) -> Tensor:
-    counts = expert_ids.new_zeros(len(expert_ids), num_experts, dtype=torch.int32)
-    return counts.scatter_add_(1, expert_ids.clamp(min=0).long(), (expert_ids >= 0).int())
+def count(expert_ids: Tensor, counts: Tensor) -> None:
+    counts.scatter_add_(1, expert_ids.clamp(min=0).long(), (expert_ids >= 0).to(counts.dtype))
 
 
 def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
@@ -47,7 +46,7 @@ def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: 
     wrong = ids[(ids < SKIPPED) | (ids >= num_experts)]
     if len(wrong):
         raise DroplessError(f"expert_ids holds {int(wrong[0])}; use 0 to {num_experts - 1}, or -1 to skip a pair.")
-    counts = count(ids[None], num_experts)[0]
+    counts = ids[ids >= 0].bincount(minlength=num_experts)
     live = int(counts.sum())
     if live > num_rows:
         raise DroplessError(f"live_pairs is {num_rows}, but expert_ids holds {live} pairs that are not skipped.")

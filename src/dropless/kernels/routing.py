@@ -27,14 +27,31 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: Any, dlogits: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _backward(ctx: Any, dlogits: Tensor, dx: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
     x, weight = ctx.saved_tensors
     dlogits = dlogits.to(x.dtype)
     want_x, want_weight = ctx.needs_input_grad
-    return dlogits @ weight.to(x.dtype) if want_x else None, (dlogits.T @ x).to(weight.dtype) if want_weight else None
+    dweight = (dlogits.T @ x).to(weight.dtype) if want_weight else None
+    if want_x:
+        dx = dlogits @ weight.to(x.dtype) if dx is None else dx.addmm_(dlogits, weight.to(x.dtype))
+    return dx, dweight
 
 
 torch.library.register_autograd(router_logits, _backward, setup_context=_save)
+
+
+class LogitsAndTokens(torch.autograd.Function):
+    """`router_logits`, and x again. The product for x's gradient is added in place to the gradient of that x.
+
+    That saves two passes over the tokens. The gradient must be one that nothing else holds.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        return router_logits(x, weight), x.view_as(x)
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 @operator(lambda logits, bias, top_k, *_: logits.new_empty(logits.shape[0], top_k, dtype=torch.int32))
@@ -48,4 +65,6 @@ def choose_experts(
 @operator(lambda ids, num_experts: ids.new_empty(ids.shape[0], num_experts, dtype=torch.int32))
 def count_experts(expert_ids: Tensor, num_experts: int) -> Tensor:
     """[B, E] occurrences of each expert in each row of `expert_ids`; -1 is not counted."""
-    return backend_for(expert_ids).count(expert_ids.contiguous(), num_experts)
+    counts = expert_ids.new_zeros(len(expert_ids), num_experts, dtype=torch.int32)
+    backend_for(expert_ids).count(expert_ids.contiguous(), counts)
+    return counts

@@ -5,15 +5,15 @@ validation run only the forward pass, so they cannot count.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dropless.kernels.backend import backend_for
 from dropless.kernels.operator import operator
 from dropless.kernels.routing import count_experts
-from dropless.moe.exact_buffers import ExactBuffers
 from dropless.moe.experts import Device
 from dropless.moe.router import Router
 
@@ -26,45 +26,51 @@ class LayerBalance(NamedTuple):
     z_loss: Tensor
 
 
-class Balance(ExactBuffers):
-    """One layer's balancing terms and running totals."""
+class Balance(nn.Module):
+    """One layer's balancing terms and running totals.
 
-    tokens_per_expert: Tensor
-    loss_totals: Tensor  # auxiliary, z
-    loss_scale: Tensor
+    The totals are not buffers: DistributedDataParallel would overwrite those with rank 0's, and `.to` would round them.
+    """
 
     def __init__(self, num_experts: int, aux_loss: float, z_loss: float, bias_rate: float, device: Device) -> None:
         super().__init__()
-        self.aux_loss, self.z_loss, self.bias_rate = aux_loss, z_loss, bias_rate
+        self.num_experts, self.aux_loss, self.z_loss, self.bias_rate = num_experts, aux_loss, z_loss, bias_rate
         # Where ranks hold parts of each sequence: returns a tensor's sum over those ranks.
         self.sum_over_sequence: Callable[[Tensor], Tensor] | None = None
-        self.register_buffer("tokens_per_expert", torch.zeros(num_experts, dtype=torch.int64, device=device), False)
-        self.register_buffer("loss_totals", torch.zeros(2, dtype=torch.float32, device=device), False)
-        self.register_buffer("loss_scale", torch.ones((), dtype=torch.float32, device=device), False)
+        self._start(device)
 
-    def initial_value(self, buffer: str) -> int:
-        return int(buffer == "loss_scale")
+    def _start(self, device: Device) -> None:
+        self.tokens_per_expert = torch.zeros(self.num_experts, dtype=torch.int64, device=device)
+        self.loss_totals = torch.zeros(2, dtype=torch.float32, device=device)  # auxiliary, z
+        self.loss_scale = torch.ones((), dtype=torch.float32, device=device)
 
-    def reset_parameters(self) -> None:
-        for name, buffer in self.named_buffers():
-            buffer.fill_(self.initial_value(name))
+    def follow(self, device: torch.device) -> None:
+        """Move the totals to where the router is."""
+        if self.loss_scale.is_meta:
+            self._start(device)
+        elif self.loss_scale.device != device:
+            totals = self.tokens_per_expert, self.loss_totals, self.loss_scale
+            self.tokens_per_expert, self.loss_totals, self.loss_scale = (total.to(device) for total in totals)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self.follow(fn(self.loss_scale).device)
+        return self
 
     def forward(self, carrier: Tensor, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
         """Return `carrier`, so tied to the losses and counts that its backward pass applies them.
 
         `logits` is [B, S, E], `expert_ids` [B, S, K] and `mask` [B, S], for B sequences.
         """
+        self.follow(logits.device)
         if mask is not None:
             expert_ids = expert_ids.where(mask[..., None], -1)
-        counts = count_experts(expert_ids.flatten(1), logits.shape[-1])
-        losses = None
-        if self.aux_loss or self.z_loss:
-            losses = self._losses(logits, counts, expert_ids.shape[-1], mask, score)
-        return attach_balance(carrier, losses, counts, self.tokens_per_expert, self.loss_totals, self.loss_scale)
+        losses = self._losses(logits, expert_ids, mask, score) if self.aux_loss or self.z_loss else None
+        return attach_balance(carrier, losses, expert_ids, self.tokens_per_expert, self.loss_totals, self.loss_scale)
 
-    def _losses(self, logits: Tensor, counts: Tensor, top_k: int, mask: Tensor | None, score: str) -> Tensor:
+    def _losses(self, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
         """Both are taken per sequence and averaged; where a sequence is split, this is the local part's share."""
-        sequences, _, num_experts = logits.shape
+        (sequences, _, num_experts), top_k = logits.shape, expert_ids.shape[-1]
+        counts = count_experts(expert_ids.flatten(1), num_experts)
         if self.sum_over_sequence is not None:
             counts = self.sum_over_sequence(counts)
         length = (counts.sum(-1, keepdim=True) // top_k).clamp(min=1).to(logits.dtype)
@@ -87,21 +93,21 @@ class Balance(ExactBuffers):
 
 @operator(lambda carrier, *_: carrier.new_empty(carrier.shape))
 def attach_balance(
-    carrier: Tensor, losses: Tensor | None, counts: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
+    carrier: Tensor, losses: Tensor | None, expert_ids: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
 ) -> Tensor:
     return carrier.clone(memory_format=torch.contiguous_format)
 
 
 @operator(lambda grad, losses, *_: (grad.new_empty(grad.shape), (grad if losses is None else losses).new_empty(2)))
 def tally_balance(
-    grad: Tensor, losses: Tensor | None, counts: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
+    grad: Tensor, losses: Tensor | None, expert_ids: Tensor, tokens: Tensor, loss_totals: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Add to the totals, and return the gradients of the carrier and the losses.
 
     The writes are undeclared and leave the version counters alone: a pipeline has several forward passes in flight,
     all holding the totals.
     """
-    tokens.data.add_(counts.sum(0))
+    backend_for(expert_ids).count(expert_ids.reshape(1, -1).contiguous(), tokens.data[None])
     if losses is None:
         return grad.clone(memory_format=torch.contiguous_format), grad.new_empty(2)
     loss_totals.data.addcmul_(losses.detach().float(), scale)
@@ -109,8 +115,8 @@ def tally_balance(
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, losses, counts, *ctx.totals = inputs
-    ctx.save_for_backward(losses, counts)
+    _, losses, expert_ids, *ctx.totals = inputs
+    ctx.save_for_backward(losses, expert_ids)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple:
@@ -126,9 +132,8 @@ def scale_balancing_losses(model: nn.Module, scale: float | Tensor) -> None:
 
     Give it whatever multiplies your own loss: 1 / microbatches when accumulating, or a gradient scaler's scale.
     """
-    for module in model.modules():
-        if isinstance(module, Balance):
-            module.loss_scale.data.fill_(scale)
+    for balance, _ in _layers(model).values():
+        balance.loss_scale.data.fill_(scale)
 
 
 @torch.no_grad()
@@ -140,11 +145,7 @@ def update_balance(
     The figures are first summed over `group`, if one is given. `move_bias` may be a boolean on the device. Nothing
     is read on the host.
     """
-    layers: dict[str, tuple[Balance, Router]] = {}
-    for name, module in model.named_modules():
-        children = dict(module.named_children())
-        if isinstance(balance := children.get("balance"), Balance) and isinstance(children["router"], Router):
-            layers[name] = balance, children["router"]
+    layers = _layers(model)
     if not layers:
         return {}
     # fp64 holds any count exactly, so one collective serves counts and losses.
@@ -163,3 +164,14 @@ def update_balance(
     for part in parts:
         part.data.zero_()
     return figures
+
+
+def _layers(model: nn.Module) -> dict[str, tuple[Balance, Router]]:
+    layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Router):
+            layer_name = name.rpartition(".")[0]
+            if isinstance(balance := getattr(model.get_submodule(layer_name), "balance", None), Balance):
+                balance.follow(module.selection_bias.device)
+                layers[layer_name] = balance, module
+    return layers

@@ -87,6 +87,7 @@ class MoE(nn.Module):
         )
         self.balance = Balance(num_experts, aux_loss, z_loss, bias_rate, device)
         self.dispatcher: Dispatcher = run_locally
+        self.register_load_state_dict_post_hook(_follow_router)
 
     def forward(self, x: Tensor, token_mask: Tensor | None = None) -> Tensor:
         """[..., dim] -> [..., dim]. The last axis but one is the sequence, for the auxiliary loss.
@@ -97,8 +98,7 @@ class MoE(nn.Module):
             raise DroplessError(f"The input is {list(x.shape)}; its last axis must be dim, which is {self.dim}.")
         if token_mask is not None and token_mask.shape != x.shape[:-1]:
             raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
-        tokens = x.reshape(-1, self.dim)
-        expert_ids, weights, logits = self.router(tokens)
+        expert_ids, weights, logits, tokens = self.router(x.reshape(-1, self.dim), self.dispatcher is run_locally)
 
         def balanced(carrier: Tensor) -> Tensor:
             shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
@@ -115,6 +115,11 @@ class MoE(nn.Module):
         if self.training and y.requires_grad and not weights.requires_grad:
             y = balanced(y)
         return y.view(x.shape)
+
+
+def _follow_router(layer: MoE, _: object) -> None:
+    """Loading with `assign=True` can take a layer off the meta device."""
+    layer.balance.follow(layer.router.selection_bias.device)
 
 
 def _at_least(least: int, **settings: float) -> None:

@@ -1,18 +1,17 @@
 """Score the experts for each token, choose the best and weight them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from dropless.kernels.routing import choose_experts, router_logits
+from dropless.kernels.routing import LogitsAndTokens, choose_experts, router_logits
 from dropless.messages import DroplessError
-from dropless.moe.exact_buffers import ExactBuffers
 from dropless.moe.experts import Device, init_like_linear
 
 
-class Router(ExactBuffers):
+class Router(nn.Module):
     """`MoE` documents the arguments."""
 
     selection_bias: Tensor
@@ -46,16 +45,32 @@ class Router(ExactBuffers):
         init_like_linear(self.weight)
         self.selection_bias.zero_()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The chosen experts [T, K], their weights [T, K] and all logits [T, E]."""
-        logits = router_logits(x, self.weight)
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """The bias follows the layer between devices, but stays fp32: in bf16, one near 1 could not move by 0.001."""
+        before = self.selection_bias
+        super()._apply(fn, *args, **kwargs)
+        if before.is_meta:
+            self.selection_bias = torch.zeros_like(self.selection_bias, dtype=before.dtype)
+        elif self.selection_bias.dtype != before.dtype:
+            self.selection_bias = before.to(self.selection_bias.device)
+        return self
+
+    def forward(self, x: Tensor, share_gradient: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The chosen experts [T, K], their weights [T, K], all logits [T, E], and the x to give the experts.
+
+        `share_gradient` promises that the gradient of that x will be a new tensor, which the router may add to.
+        """
+        if share_gradient and x.requires_grad and not torch.compiler.is_compiling():
+            logits, x = LogitsAndTokens.apply(x, self.weight)
+        else:
+            logits = router_logits(x, self.weight)
         sigmoid, top2 = self.score == "sigmoid", self.group_score == "top2"
         expert_ids = choose_experts(
             logits.detach(), self.selection_bias, self.top_k, sigmoid, self.groups, self.top_groups, top2
         )
         if self.replay is not None:
             expert_ids = self.replay(expert_ids)
-        return expert_ids, self._weigh(logits, expert_ids), logits
+        return expert_ids, self._weigh(logits, expert_ids), logits, x
 
     def _weigh(self, logits: Tensor, expert_ids: Tensor) -> Tensor:
         chosen = _Pick.apply(logits, expert_ids)

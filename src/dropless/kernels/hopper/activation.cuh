@@ -5,15 +5,24 @@
 enum { SILU, GELU, GELU_TANH, RELU };
 constexpr int H_WIDTH = GATED ? 2 * WIDTH : WIDTH;
 
-INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+INLINE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+INLINE float sigmoid(float x) { return reciprocal(1 + __expf(-x)); }
 
 // The activation and its slope.
 INLINE float2 activate(float x) {
   if constexpr (ACTIVATION == RELU) {
     return x <= 0 ? float2{0, 0} : float2{x, 1};
   } else if constexpr (ACTIVATION == GELU) {
-    const float below = 0.5f + 0.5f * erff(x * 0.70710678f);
-    return {x * below, below + x * 0.39894228f * __expf(-0.5f * x * x)};
+    // Abramowitz and Stegun 26.2.17: the normal tail to 1e-7, in fewer registers than erff takes.
+    const float density = 0.39894228f * __expf(-0.5f * x * x), t = reciprocal(1 + 0.2316419f * fabsf(x));
+    const float series = t * (0.31938153f + t * (-0.35656378f + t * (1.7814779f + t * (-1.821256f + t * 1.3302744f))));
+    const float below = x < 0 ? density * series : 1 - density * series;
+    return {x * below, below + x * density};
   } else if constexpr (ACTIVATION == GELU_TANH) {
     const float open = sigmoid(x * (1.59576912f + 0.07135482f * x * x)), value = x * open;
     return {value, open + value * (1 - open) * (1.59576912f + 0.21406445f * x * x)};
@@ -36,9 +45,9 @@ struct Part {
   }
   static INLINE int line(u32 step) { return step % STEPS * (16 / STEPS) + lane_index() / LANES_PER_ROW; }
   static INLINE int byte() { return lane_index() % LANES_PER_ROW * 16; }
-  INLINE i64 row(u32 step) const { return first_row + line(step); }
-  INLINE int column(u32 step) const { return first_column + step / STEPS * HALF_COLUMNS + byte() / 2; }
-  INLINE bool inside(u32 step) const { return line(step) < rows && column(step) < WIDTH; }
+  INLINE u64 row(u32 step) const { return u32(first_row + line(step)); }
+  INLINE u32 column(u32 step) const { return first_column + step / STEPS * HALF_COLUMNS + byte() / 2; }
+  INLINE bool inside(u32 step) const { return line(step) < rows & (WIDTH % HALF_COLUMNS == 0 | column(step) < WIDTH); }
 };
 
 INLINE void prefetch_weights(const Arguments& args, Tile tile) {
@@ -61,7 +70,7 @@ struct Activate {
   INLINE void start(const Arguments&, Tile tile, int warp) { part = Place::of(tile, warp); }
 
   INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
-    return wanted && part.inside(step) ? __ldg(args.weights + part.row(step)) : 0;
+    return load_if(args.weights + part.row(step), wanted & part.inside(step));
   }
 
   INLINE void run(const Arguments& args, u32 staging, u32 step, float weight) {
@@ -72,12 +81,11 @@ struct Activate {
       const float2 gate = unpack(word(gates, i)), up = GATED ? unpack(word(ups, i)) : float2{1, 1};
       word(results, i) = pack(activate(gate.x * before).x * up.x * after, activate(gate.y * before).x * up.y * after);
     }
-    if (part.inside(step)) {
-      u16* h = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
-      store_global(h, gates);
-      if (GATED) store_global(h + WIDTH, ups);
-      store_global(args.activation + part.row(step) * WIDTH + part.column(step), results);
-    }
+    const bool inside = part.inside(step);
+    u16* h = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+    store_global_if(h, gates, inside);
+    if (GATED) store_global_if(h + WIDTH, ups, inside);
+    store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
   }
 };
 
@@ -97,7 +105,7 @@ struct ActivateBackward {
   // Brings the tile's H into L2 over its last eight stages. The left map, which no gather needs, describes H.
   static INLINE void prefetch(const Arguments& args, Tile tile, int stages_left) {
     if (stages_left == 0) prefetch_weights(args, tile);
-    if (stages_left >= 8 || !PREFETCH_H) return;
+    if (stages_left >= 8) return;
     const int column = tile.place * TILE + (7 - stages_left) / 2 * BOX;
     const bool is_up = stages_left % 2 == 0;
     if (column < WIDTH && (GATED || !is_up) && elect_one()) {
@@ -112,21 +120,21 @@ struct ActivateBackward {
 
   INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
     Fetched fetched = {};
-    wanted = wanted && part.inside(step);
+    wanted &= part.inside(step);
     const u16* h = args.h + part.row(step) * H_WIDTH + part.column(step);
     load_once_if(fetched.gates, h, wanted);
     if (GATED) load_once_if(fetched.ups, h + WIDTH, wanted);
-    if (wanted) fetched.weight = __ldg(args.weights + part.row(step));
+    fetched.weight = load_if(args.weights + part.row(step), wanted);
     return fetched;
   }
 
   // One element: returns (dgate, dup, a), and adds to the router weight's gradient.
   static INLINE float3 differentiate(float da, float gate, float up, float weight, float& dweight) {
     const float2 f = activate(WEIGHT_BEFORE ? gate * weight : gate);
-    const float factor = WEIGHT_BEFORE && GATED ? up * weight : up;
+    const float factor = WEIGHT_BEFORE && !GATED ? 1 : up * weight;
     const float dgate = da * f.y * factor, dup = da * f.x;
     dweight += WEIGHT_BEFORE ? dgate * gate + (GATED ? dup * up : 0) : dup * up;
-    return {dgate * weight, dup * weight, f.x * (WEIGHT_BEFORE ? factor : up * weight)};
+    return {WEIGHT_BEFORE ? dgate * weight : dgate, dup * weight, f.x * factor};
   }
 
   INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched& fetched) {
@@ -142,17 +150,13 @@ struct ActivateBackward {
       word(results, i) = pack(low.z, high.z);
     }
     const bool inside = part.inside(step);
-    if (inside) {
-      u16* dh = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
-      store_global(dh, dgates);
-      if (GATED) store_global(dh + WIDTH, dups);
-      store_global(args.activation + part.row(step) * WIDTH + part.column(step), results);
-    } else {
-      dweight = 0;
-    }
+    if (!inside) dweight = 0;
     UNROLL for (int apart = 8; apart; apart /= 2) dweight += __shfl_xor_sync(~0u, dweight, apart);
-    if (inside && Place::byte() == 0) {
-      args.dweight_parts[part.column(step) / 128 * args.num_rows + part.row(step)] = dweight;
-    }
+    u16* dh = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+    store_global_if(dh, dgates, inside);
+    if (GATED) store_global_if(dh + WIDTH, dups, inside);
+    store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+    float* parts = args.dweight_parts + u64(part.first_column / 128u + step / STEPS) * args.num_rows;
+    store_global_if(parts + part.row(step), dweight, inside && Place::byte() == 0);
   }
 };

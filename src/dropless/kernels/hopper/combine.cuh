@@ -37,10 +37,10 @@ struct Combine {
 
   INLINE Fetched fetch(const CombineArguments& args) const {
     Fetched fetched;
-    const int choice = step % BATCHES * AT_ONCE + lane_index();
+    const int choice = step % BATCHES * AT_ONCE + lane_index() % 4;
     const bool busy = token < args.num_tokens;
     fetched.row = -1;
-    if (busy && stage == 0 && lane_index() < AT_ONCE && choice < CHOICES) {
+    if (busy && stage == 0 && lane_index() % 4 < AT_ONCE && choice < CHOICES) {
       fetched.row = __ldg(args.rows + token * CHOICES + choice);
     }
     if (busy && stage == 1) {
@@ -58,7 +58,12 @@ struct Combine {
     if (stage == 0) {
       own_row = fetched.row;
       const int bytes = 2 * min(PITCH - first_column(), 256);
-      if (own_row >= 0) prefetch_bytes(row_of<PITCH>(args.values + first_column(), own_row), bytes);
+      if (!LINE_PREFETCH && own_row >= 0 && lane_index() < 4) {
+        prefetch_bytes(row_of<PITCH>(args.values + first_column(), own_row), bytes);
+      }
+      if (LINE_PREFETCH && own_row >= 0 && lane_index() / 4 * 64 < bytes) {
+        prefetch_line(row_of<PITCH>(args.values + first_column(), own_row) + lane_index() / 4 * 32);
+      }
     } else if (stage == 1) {
       add(args, fetched);
     }
@@ -74,10 +79,10 @@ struct Combine {
         sums[2 * j + 1] += pair.y;
       }
     }
-    if (step % BATCHES == BATCHES - 1 && inside()) {
+    if (step % BATCHES == BATCHES - 1) {
       uint4 result;
       UNROLL for (int j = 0; j < 4; ++j) word(result, j) = pack(sums[2 * j], sums[2 * j + 1]);
-      store_global(args.out + u64(token) * PITCH + column(), result);
+      store_global_if(args.out + u64(token) * PITCH + column(), result, inside());
     }
     if (++step == STEPS) {
       step = 0;

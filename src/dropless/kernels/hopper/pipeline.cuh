@@ -29,7 +29,7 @@ struct Arguments {
   u16* activation;
   const u16* h;
   float* dweight_parts;
-  i64 num_rows;
+  u32 num_rows;
   CombineArguments combine;
 };
 
@@ -63,8 +63,10 @@ struct Ring {
 
 INLINE int strip_of(int warpgroup) { return 2 * warpgroup + cluster_rank(); }
 
-// Coordinates in a map made by `ragged_rows_map`: a box of `rows` rows, and zeros below them.
-INLINE int4 ragged_box(int column, int first_row, int rows) { return {column, BOX - rows, first_row + rows, 0}; }
+// Coordinates in a map made by `maps.ragged_rows`: a box of `rows` rows, and zeros below them.
+INLINE int4 ragged_box(int column, int first_row, int rows) {
+  return {column, (1 << 30) - rows, first_row + rows, 1 << 30};
+}
 
 // Lane i gets the tokens of the tile's rows `skip` + i and `skip` + 32 + i. Past the last row its token repeats:
 // that is cheaper than a mask, and such rows are either not stored or multiplied by zeros.
@@ -139,6 +141,10 @@ INLINE void load_boxes(const Arguments& args, Shared shared) {
             const int4 at = Product::left_box(tile, strip_of(i), done);
             if (i < left_boxes) load_box(shared.left(s, i), args.left_map, at, shared.full(s));
           }
+          const int ahead = done + RIGHT_AHEAD * BOX, box = 2 * i + cluster_rank();
+          if (RIGHT_AHEAD && Product::first_to_read_right(tile) && ahead < Product::depth(tile) && box < right_boxes) {
+            prefetch_box(args.right_map, Product::right_box(tile, box, ahead));
+          }
         }
       }
       Product::Epilogue::prefetch(args, tile, (Product::depth(tile) - done - 1) / BOX);
@@ -165,27 +171,35 @@ INLINE void gather_boxes(const Arguments& args, Shared shared, int warpgroup) {
 template <class Epilogue>
 struct Drain {
   Epilogue epilogue;
+  typename Epilogue::Fetched inputs;
   u32 waiting[32];
   int step = 0, steps = 0;
 
-  INLINE void start(const Arguments& args, Shared shared, int warp, Tile tile, bool wide, float (&sums)[128]) {
+  // Before the strip's sums are complete: finishes the last strip, and asks for the first step's global inputs.
+  INLINE void prepare(const Arguments& args, Shared shared, int warp, Tile tile) {
+    finish(args, shared, warp);
     epilogue.start(args, tile, warp);
+    inputs = epilogue.fetch(args, 0, true);
+  }
+
+  INLINE void start(Shared shared, int warp, bool wide, float (&sums)[128]) {
     stage(shared, warp, [&](int i) { return pack(sums[2 * i], sums[2 * i + 1]); });
     UNROLL for (int i = 0; i < 32; ++i) waiting[i] = pack(sums[64 + 2 * i], sums[65 + 2 * i]);
     step = 0;
     steps = (1 + wide) * Epilogue::STEPS;
   }
 
-  INLINE auto fetch(const Arguments& args) const { return epilogue.fetch(args, step, step != steps); }
+  INLINE auto fetch_next(const Arguments& args) const { return epilogue.fetch(args, step + 1, step + 1 < steps); }
 
-  INLINE void advance(const Arguments& args, Shared shared, int warp, typename Epilogue::Fetched fetched) {
+  INLINE void advance(const Arguments& args, Shared shared, int warp, typename Epilogue::Fetched next) {
     if (step == steps) return;
     if (step == Epilogue::STEPS) stage(shared, warp, [&](int i) { return waiting[i]; });
-    epilogue.run(args, shared.staging(warp), step++, fetched);
+    epilogue.run(args, shared.staging(warp), step++, inputs);
+    inputs = next;
   }
 
   INLINE void finish(const Arguments& args, Shared shared, int warp) {
-    NO_UNROLL while (step != steps) advance(args, shared, warp, fetch(args));
+    NO_UNROLL while (step != steps) advance(args, shared, warp, fetch_next(args));
   }
 
   // A warp's staging area holds 16 lines of 128 columns. TRANSPOSED, it holds 32 columns of the warpgroup's 64
@@ -229,22 +243,16 @@ struct Consumer {
     int done = 0;
     NO_UNROLL for (; done < depth - (Product::SHORT_TAIL ? 48 : 0); done += BOX, ++stage.turn) {
       barrier_wait(shared.full(stage.index()), stage.parity());
-      // Global loads fly while the products are issued. The assembler would not let them cross the loop's head.
-      const auto for_drain = drain.fetch(args);
+      // These loads have the whole turn to arrive. The assembler would not let them cross the loop's head.
+      const auto for_drain = drain.fetch_next(args);
       auto for_side_job = side_job.fetch(args.combine);
       wgmma_fence();
       UNROLL for (int slice = 0; slice < 4; ++slice) multiply_slice(done, slice);
       wgmma_commit();
-      if (!WAIT_ALL) {
-        wgmma_wait<1>();
-        if (done) release(stage.previous());
-      }
+      wgmma_wait<1>();
+      if (done) release(stage.previous());
       drain.advance(args, shared, warp, for_drain);
       side_job.advance(args.combine, for_side_job, args.combine.period);
-      if (WAIT_ALL) {
-        wgmma_wait<0>();
-        release(stage.index());
-      }
     }
     if (Product::SHORT_TAIL && done < depth) {
       barrier_wait(shared.full(stage.index()), stage.parity());
@@ -254,22 +262,21 @@ struct Consumer {
         wgmma_commit();
       }
       wgmma_wait<0>();
-      if (!WAIT_ALL && done) release(stage.previous());
-      if (WAIT_ALL) release(stage.index());
+      if (done) release(stage.previous());
       ++stage.turn;
     }
+    drain.prepare(args, shared, warp, tile);
     wgmma_wait<0>();
     pin(sums);
-    if (!WAIT_ALL) release(stage.previous());
-    drain.finish(args, shared, warp);
-    drain.start(args, shared, warp, tile, WIDE, sums);
+    release(stage.previous());
+    drain.start(shared, warp, WIDE, sums);
   }
 
   INLINE void stand_by(Tile tile) {
     NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
       barrier_wait(shared.full(stage.index()), stage.parity());
       release(stage.index());
-      drain.advance(args, shared, warp, drain.fetch(args));
+      drain.advance(args, shared, warp, drain.fetch_next(args));
     }
   }
 

@@ -5,9 +5,10 @@ import struct
 from ctypes import c_void_p
 
 import torch
+import triton
 from torch import Tensor
 
-from dropless.kernels.hopper import compiler, driver, variants
+from dropless.kernels.hopper import compiler, driver, maps, variants
 from dropless.kernels.interface import Form, Routes
 from dropless.kernels.triton import products as portable
 from dropless.kernels.triton.combine import combine, sum_parts
@@ -19,7 +20,7 @@ __all__ = portable.__all__
 # As in pipeline.cuh.
 _THREADS = 384
 _SHARED_BYTES = 4 * 6 * 8192 + 8 * 4096 + 256
-_ARGUMENTS = struct.Struct("<128s128s14Q2i8x")
+_ARGUMENTS = struct.Struct("<128s128s10QI4x3Q2i8x")
 _DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -28,8 +29,8 @@ def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[
     kernel, matrices = _rows_kernel("project_up", gate_up.mT, width, routes, form)
     if kernel is None:
         return portable.project_up(x, gate_up, routes, form)
-    h, a = x.new_empty(len(routes.tokens), gate_up.shape[1]), x.new_empty(len(routes.tokens), width)
-    _launch(kernel, routes, h, right_map=_matrices_map(matrices, width), gathered=_aligned(x), activation=a)
+    h, a = x.new_empty(routes.tokens.shape[0], gate_up.shape[1]), x.new_empty(routes.tokens.shape[0], width)
+    _launch(kernel, routes, h, right_map=maps.matrices(matrices, width), gathered=_aligned(x), activation=a)
     return h, a
 
 
@@ -38,8 +39,8 @@ def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
     kernel, matrices = _rows_kernel("multiply_rows", matrices, width, routes, None)
     if kernel is None:
         return portable.multiply_rows(rows, matrices, routes)
-    rows, out = _aligned(rows), rows.new_empty(len(rows), width)
-    _launch(kernel, routes, out, left_map=_ragged_rows_map(rows), right_map=_matrices_map(matrices, width))
+    out = rows.new_empty(rows.shape[0], width)
+    _launch(kernel, routes, out, left_map=maps.ragged_rows(rows), right_map=maps.matrices(matrices, width))
     return out
 
 
@@ -48,10 +49,10 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
     kernel, down = _rows_kernel("project_back", down, width, routes, form)
     if kernel is None:
         return portable.project_back(dy, down, h, routes, form)
-    dh, a = h.new_empty(h.shape), h.new_empty(len(h), width)
-    parts = routes.weights.new_empty(-(-width // 128), len(h))
+    dh, a = h.new_empty(h.shape), h.new_empty(h.shape[0], width)
+    parts = routes.weights.new_empty(-(-width // 128), h.shape[0])
     h, dy = _aligned(h), _aligned(dy)
-    left_map, right_map = _ragged_rows_map(h), _matrices_map(down, width)
+    left_map, right_map = maps.ragged_rows(h), maps.matrices(down, width)
     _launch(kernel, routes, dh, left_map=left_map, right_map=right_map, gathered=dy, activation=a, h=h, parts=parts)
     return dh, a, sum_parts(parts, routes)
 
@@ -61,8 +62,7 @@ def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Te
     if kernel is None:
         portable.sum_outer_products(by_token, by_row, routes, out, add)
     else:
-        by_row = _aligned(by_row)
-        _launch(kernel, routes, out, right_map=_ragged_rows_map(by_row), gathered=_aligned(by_token))
+        _launch(kernel, routes, out, right_map=maps.ragged_rows(by_row), gathered=_aligned(by_token))
 
 
 def combine_and_sum_outer_products(
@@ -75,12 +75,12 @@ def combine_and_sum_outer_products(
     if kernel is None:
         sum_outer_products(by_token, by_row, routes, out, add)
         return combine(rows, routes)
-    by_row, combined = _aligned(by_row), rows.new_empty(by_token.shape)
+    combined = rows.new_empty(by_token.shape)
     _launch(
         kernel,
         routes,
         out,
-        right_map=_ragged_rows_map(by_row),
+        right_map=maps.ragged_rows(by_row),
         gathered=_aligned(by_token),
         combining=(rows, combined),
         period=max(2, stages * 7 // 8),
@@ -102,7 +102,7 @@ def _suits(routes: Routes, *widths: int) -> bool:
     if any(width % 8 for width in widths):
         notice("The Hopper kernels need widths that are multiples of 8, so these experts run on the Triton kernels.")
         return False
-    return all(widths) and len(routes.tokens) > 0
+    return all(widths) and routes.tokens.shape[0] > 0
 
 
 def _rows_kernel(
@@ -113,7 +113,7 @@ def _rows_kernel(
     if matrices.dtype not in _DTYPES or not _suits(routes, depth, width):
         return None, matrices
     unit, *others = sorted(matrices.stride())
-    if unit != 1 or matrices.stride(0) == 1 or any(stride % 8 for stride in others) or matrices.data_ptr() % 16:
+    if unit != 1 or matrices.stride(0) == 1 or any(stride % 8 for stride in others):
         matrices = matrices.new_empty(matrices.shape).copy_(matrices)
     float16, across = matrices.dtype == torch.float16, matrices.stride(2) == 1
     variant = variants.ragged_rows(name, float16, num_experts, depth, width, across, form)
@@ -133,34 +133,13 @@ def _aligned(rows: Tensor) -> Tensor:
     return rows.clone() if rows.data_ptr() % 16 else rows
 
 
-Map = tuple[int, tuple[int, ...], tuple[int, ...]]
-
-
-def _matrices_map(matrices: Tensor, width: int) -> Map:
-    """Axes: depth and width in memory order, gate or up, expert."""
-    (num_experts, depth, columns), (expert_step, depth_step, column_step) = matrices.shape, matrices.stride()
-    plane, step = ((width, depth), depth_step) if column_step == 1 else ((depth, width), column_step)
-    strides = (2 * step, 2 * width * column_step, 2 * expert_step)
-    return matrices.data_ptr(), (*plane, columns // width, num_experts), strides
-
-
-def _ragged_rows_map(rows: Tensor) -> Map:
-    """Reads any run of up to 64 rows, padded with zeros: the idea of `triton.tools.ragged_tma`.
-
-    Two axes both step by a row. A box starts so far along the first, of length 64, that it leaves the map after
-    the wanted number of rows; the second moves it to the wanted place. No address outside `rows` is formed.
-    """
-    num_rows, width = rows.shape
-    return rows.data_ptr() - 64 * 2 * width, (width, 64, num_rows + 1, 1), (2 * width,) * 3
-
-
 def _launch(
     kernel: c_void_p,
     routes: Routes,
     out: Tensor,
     *,
-    right_map: Map,
-    left_map: Map | None = None,
+    right_map: maps.Map,
+    left_map: maps.Map | None = None,
     gathered: Tensor | None = None,
     activation: Tensor | None = None,
     h: Tensor | None = None,
@@ -170,20 +149,24 @@ def _launch(
 ) -> None:
     device = out.device.index
     driver.use_device(device)
-    stream = torch.cuda.current_stream(device).cuda_stream
+    stream = triton.runtime.driver.active.get_current_stream(device)
     # A captured graph may be replayed on any stream, so it gets a counter of its own.
     counter = (_counter.__wrapped__ if torch.cuda.is_current_stream_capturing() else _counter)(device, stream)
     tensors = gathered, *routes[:4], counter, out, activation, h, parts
     argument = _ARGUMENTS.pack(
-        driver.tensor_map(*left_map) if left_map else b"",
-        driver.tensor_map(*right_map),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
-        len(routes.tokens),
+        _encode(left_map) if left_map else b"",
+        _encode(right_map),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+        routes.tokens.shape[0],
         *((combining[0].data_ptr(), routes.rows.data_ptr(), combining[1].data_ptr()) if combining else (0, 0, 0)),
-        len(routes.rows),
+        routes.rows.shape[0],
         period,
     )
     driver.launch(kernel, _blocks(device), _THREADS, _SHARED_BYTES, stream, argument)
+
+
+def _encode(operand: maps.Map) -> bytes:
+    return driver.tensor_map(operand.tensor.data_ptr(), operand.sizes, operand.byte_strides)
 
 
 @functools.cache

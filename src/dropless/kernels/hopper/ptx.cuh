@@ -24,7 +24,13 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 
 // ---- Threads
 
-INLINE int lane_index() { return threadIdx.x & 31; }
+// Read afresh each time: values derived from it would otherwise be kept in registers, which consumers lack.
+INLINE int lane_index() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
 
 // Through a shuffle, so that the compiler knows that all lanes agree.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -114,7 +120,7 @@ INLINE void load_box_for_both(u32 to, const TensorMap& map, int4 at, u32 barrier
 }
 
 INLINE void copy_16_bytes_or_zero(u32 to, const void* from, bool real) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global" GATHER_HINT " [%0], [%1], 16, p; }"
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
 }
 
@@ -158,8 +164,15 @@ INLINE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
 
 // Leaves `v` as it is unless `wanted`.
 INLINE void load_once_if(uint4& v, const void* address, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" LOAD_HINT ".v4.u32 {%0, %1, %2, %3}, [%4]; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(address), "r"(u32(wanted)));
+}
+
+INLINE float load_if(const float* address, bool wanted) {
+  float value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
+               : "+f"(value) : "l"(address), "r"(u32(wanted)));
+  return value;
 }
 
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -173,15 +186,21 @@ INLINE void prefetch_box(const TensorMap& map, int4 at) {
                ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
-INLINE void store_global(void* address, uint4 v) {
-  asm volatile("st.global" STORE_HINT ".v4.u32 [%0], {%1, %2, %3, %4};"
-               ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+// A predicate, where an `if` would often become a branch.
+INLINE void store_global_if(void* address, uint4 v, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
+               ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
+}
+
+INLINE void store_global_if(float* address, float value, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }"
+               ::"l"(address), "f"(value), "r"(u32(wanted)));
 }
 
 // One thread of a launch adds to each element, so the order of additions is fixed.
-INLINE void add_global(void* address, float2 a, float2 b) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               ::"l"(address), "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y));
+INLINE void add_global_if(void* address, float2 a, float2 b, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }"
+               ::"l"(address), "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y), "r"(u32(wanted)));
 }
 
 // ---- Pairs of 16-bit elements

@@ -25,8 +25,8 @@ struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_
 struct RaggedDepth {
   using Epilogue = StoreMatrix;
   using SideJob = Combine<HEIGHT, COMBINE_CHOICES>;
-  static constexpr bool GATHERS = true, LEFT_ACROSS = true, RIGHT_ACROSS = true, SHORT_TAIL = SKIP_TAIL;
-  static constexpr int PRODUCER_REGISTERS = 40;
+  static constexpr bool GATHERS = true, LEFT_ACROSS = true, RIGHT_ACROSS = true, SHORT_TAIL = true;
+  static constexpr int PRODUCER_REGISTERS = 56;
 
   // An expert with no rows multiplies one slice of zeros, and so writes zeros.
   static INLINE int depth(Tile tile) { return max(tile.rows, 1); }
@@ -39,16 +39,31 @@ struct RaggedDepth {
     return ragged_box(first_column(tile) + box * BOX, tile.first_row + done, min(tile.rows - done, BOX));
   }
 
-  // Asks for each stage's tokens during the stage before.
+  static INLINE bool first_to_read_right(Tile tile) { return first_line(tile, 0) == 0; }
+
+  // Asks for tokens four stages at a time, four stages early.
   struct Gather {
-    int2 tokens;
+    int2 tokens[4], later[4];
     int line;
-    INLINE Gather(const Arguments& args, Tile tile, int strip)
-        : tokens(load_tokens(args, tile, 0)), line(first_line(tile, strip)) {}
+    INLINE Gather(const Arguments& args, Tile tile, int strip) : line(first_line(tile, strip)) {
+      UNROLL for (int i = 0; i < 4; ++i) later[i] = load_tokens(args, tile, i * BOX);
+    }
     INLINE void fill(const Arguments& args, Tile tile, u32 box, int done) {
-      const int2 now = tokens;
-      tokens = load_tokens(args, tile, done + BOX);
-      gather_box<HEIGHT>(box, args.gathered, line, tile.rows > 0, [&](int i) { return token_in_round(now, i); });
+      const int turn = done / BOX % 4;
+      if (turn == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) tokens[i] = later[i];
+      }
+      gather_box<HEIGHT>(box, args.gathered, line, tile.rows > 0, [&](int i) { return token_in_round(tokens[0], i); });
+      UNROLL for (int i = 0; i < 3; ++i) tokens[i] = tokens[i + 1];
+      if (turn == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) later[i] = load_tokens(args, tile, done + (4 + i) * BOX);
+      }
+      if (GATHER_AHEAD && turn == 1 && first_column(tile) == 0 && done + 3 * BOX < tile.rows) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          prefetch_line(row_of<HEIGHT>(args.gathered + line, later[i].x));
+          prefetch_line(row_of<HEIGHT>(args.gathered + line, later[i].y));
+        }
+      }
     }
   };
 

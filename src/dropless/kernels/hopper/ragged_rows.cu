@@ -25,7 +25,7 @@ struct RaggedRows {
   using SideJob = Combine<WIDTH, 0>;
   static constexpr bool GATHERS = KIND != PLAIN, LEFT_ACROSS = false, RIGHT_ACROSS = MATRIX_ACROSS;
   static constexpr bool SHORT_TAIL = false;
-  static constexpr int PRODUCER_REGISTERS = 56;
+  static constexpr int PRODUCER_REGISTERS = 40;
   static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
   static constexpr int COLUMNS = PAIRED ? TILE / 2 : TILE;
   static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS);
@@ -45,14 +45,21 @@ struct RaggedRows {
     return RIGHT_ACROSS ? int4{column, done, half, tile.expert} : int4{done, column, half, tile.expert};
   }
 
+  static INLINE bool first_to_read_right(Tile tile) { return true; }
+
   struct Gather {
+    int2 own;
     u32 tokens[16];
-    INLINE Gather(const Arguments& args, Tile tile, int strip) {
-      const int2 loaded = load_tokens(args, tile, strip * BOX);
-      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(loaded, i);
+    INLINE Gather(const Arguments& args, Tile tile, int strip) : own(load_tokens(args, tile, strip * BOX)) {
+      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(own, i);
     }
-    INLINE void fill(const Arguments& args, Tile, u32 box, int done) {
+    INLINE void fill(const Arguments& args, Tile tile, u32 box, int done) {
       gather_box<DEPTH>(box, args.gathered, done, true, [&](int i) { return tokens[i]; });
+      const int ahead = done + GATHER_AHEAD * BOX;
+      if (GATHER_AHEAD && tile.place == 0 && ahead < DEPTH) {
+        prefetch_line(row_of<DEPTH>(args.gathered + ahead, own.x));
+        prefetch_line(row_of<DEPTH>(args.gathered + ahead, own.y));
+      }
     }
   };
 

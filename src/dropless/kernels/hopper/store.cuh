@@ -39,7 +39,7 @@ struct Store {
       }
       UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
         const uint2 value = values[i / AT_ONCE];
-        if (i < rows_left) add_global((float*)args.out + at + i * PITCH, unpack(value.x), unpack(value.y));
+        add_global_if((float*)args.out + at + i * PITCH, unpack(value.x), unpack(value.y), i < rows_left);
       }
     } else {
       uint4 values[ROWS_PER_STEP / AT_ONCE];
@@ -47,7 +47,7 @@ struct Store {
         values[i / AT_ONCE] = load_shared(staged<ROW_BYTES>(staging, first + i, 2 * own_column));
       }
       UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
-        if (i < rows_left) store_global((u16*)args.out + at + i * PITCH, values[i / AT_ONCE]);
+        store_global_if((u16*)args.out + at + i * PITCH, values[i / AT_ONCE], i < rows_left);
       }
     }
   }

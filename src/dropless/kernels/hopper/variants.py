@@ -1,5 +1,6 @@
 """Which compile-time constants each product is built with. Widths are among them; token counts never are."""
 
+import functools
 import os
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, object], ...]
 
 
+@functools.cache
 def ragged_rows(
     name: str, float16: bool, num_experts: int, depth: int, width: int, matrix_across: bool, form: Form | None
 ) -> Variant:
@@ -32,10 +34,10 @@ def ragged_rows(
         GATED=form.gated,
         WEIGHT_BEFORE=form.weight_before,
         GROUP=8,
-        PREFETCH_H=1,
     )
 
 
+@functools.cache
 def ragged_depth(
     float16: bool, num_experts: int, height: int, width: int, transposed: bool, add: bool, combine_choices: int
 ) -> Variant:
@@ -50,12 +52,10 @@ def ragged_depth(
         ADD_TO_OUT=add,
         COMBINE_CHOICES=combine_choices,
         DRAIN_STEPS=4,
-        SKIP_TAIL=1,
     )
 
 
 def _variant(file: str, name: str, float16: bool, **constants: object) -> Variant:
     debug = os.environ.get("DROPLESS_DEBUG_KERNELS") == "1"
-    common = {"NAME": name, "FLOAT16": float16, "DEBUG": debug, "SLOTS": 2, "WAIT_ALL": 0}
-    common |= {"GATHER_HINT": '""', "STORE_HINT": '""', "LOAD_HINT": '".nc.L1::no_allocate"'}
+    common = {"NAME": name, "FLOAT16": float16, "DEBUG": debug, "SLOTS": 2, "GATHER_AHEAD": 0, "RIGHT_AHEAD": 0, "LINE_PREFETCH": 0}
     return Variant(file, name, tuple((common | constants | TUNING).items()))

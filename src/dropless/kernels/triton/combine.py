@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dropless.kernels.interface import Routes
 from dropless.kernels.triton.routing import INVALID
+from dropless.kernels.triton.sizes import ceil_div
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -28,7 +29,7 @@ def combine(rows: Tensor, routes: Routes) -> Tensor:
     (num_tokens, top_k), width = routes.rows.shape, rows.shape[1]
     out = rows.new_empty(num_tokens, width)
     block_t, block_w = (2 if top_k >= 4 else 8), 512
-    grid = triton.cdiv(num_tokens, block_t) * triton.cdiv(width, block_w)
+    grid = ceil_div(num_tokens, block_t) * ceil_div(width, block_w)
     _combine[(grid,)](rows, routes.rows, out, num_tokens, width, top_k, block_t, block_w)
     return out
 
@@ -46,5 +47,5 @@ def _sum_parts(parts, rows, out, num_pairs, num_rows, PARTS: tl.constexpr, BLOCK
 def sum_parts(parts: Tensor, routes: Routes) -> Tensor:
     """[T, K] sums over the first axis of `parts` [any, P]."""
     out = parts.new_empty(routes.rows.shape)
-    _sum_parts[(triton.cdiv(out.numel(), 128),)](parts, routes.rows, out, out.numel(), parts.shape[1], len(parts), 128)
+    _sum_parts[(ceil_div(out.numel(), 128),)](parts, routes.rows, out, out.numel(), parts.shape[1], len(parts), 128)
     return out

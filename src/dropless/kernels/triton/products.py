@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from dropless.kernels.interface import Form, Routes
 from dropless.kernels.triton import ragged
 from dropless.kernels.triton.combine import combine, sum_parts
 from dropless.kernels.triton.routing import choose, count, sort_pairs
+from dropless.kernels.triton.sizes import ceil_div, power_of_two
 
 __all__ = [
     "choose", "combine", "combine_and_sum_outer_products", "count", "multiply_rows", "project_back", "project_up",
@@ -39,7 +39,7 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
     width = down.shape[2]
     grid, constants = _row_tiles(down, width, routes, 64)
     dh, a = h.new_empty(h.shape), h.new_empty(len(h), width)
-    parts = routes.weights.new_empty(triton.cdiv(width, constants["BLOCK_N"]), len(h))
+    parts = routes.weights.new_empty(ceil_div(width, constants["BLOCK_N"]), len(h))
     ragged.project_back[grid](
         dy, down, h, dh, a, parts, routes.offsets, routes.tokens, routes.weights, len(h), *down.stride(),
         *form, **constants,
@@ -50,7 +50,7 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
 def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
     num_experts, height, width = out.shape
     tile = _tile(by_row, 128 if add else 256)
-    grid = num_experts * triton.cdiv(height, tile["BLOCK_M"]) * triton.cdiv(width, tile["BLOCK_N"])
+    grid = num_experts * ceil_div(height, tile["BLOCK_M"]) * ceil_div(width, tile["BLOCK_N"])
     ragged.sum_outer_products[(grid,)](
         by_token, by_row, out, routes.offsets, routes.busiest, routes.tokens, *out.stride(), add, height, width, **tile
     )
@@ -68,8 +68,8 @@ def _row_tiles(matrices: Tensor, width: int, routes: Routes, widest: int) -> tup
     num_experts, depth, _ = matrices.shape
     tile, group = _tile(matrices, widest), ragged.GROUP.value
     row_tiles = min(len(routes.tokens) // tile["BLOCK_M"] + num_experts, len(routes.tokens))
-    grid = triton.cdiv(row_tiles, group) * group * triton.cdiv(width, tile["BLOCK_N"])
-    sizes = {"E": num_experts, "DEPTH": depth, "WIDTH": width, "ALL_E": triton.next_power_of_2(num_experts)}
+    grid = ceil_div(row_tiles, group) * group * ceil_div(width, tile["BLOCK_N"])
+    sizes = {"E": num_experts, "DEPTH": depth, "WIDTH": width, "ALL_E": power_of_two(num_experts)}
     return (grid,), sizes | tile
 
 

@@ -1,7 +1,7 @@
 """Choose each token's experts, count them, and sort the (token, expert) pairs by expert.
 
 The sort is a stable counting sort in three launches: count each chunk of pairs, scan each expert's counts
-over the chunks, and place each pair.
+over the chunks, and place each pair. Comparisons are summed along their first axis, which lies within a thread.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dropless.kernels import interface
 from dropless.kernels.interface import Routes
+from dropless.kernels.triton.sizes import ceil_div, power_of_two
 
 SKIPPED = tl.constexpr(interface.SKIPPED)
 INVALID = tl.constexpr(interface.INVALID)
@@ -41,21 +42,25 @@ def _choose(
 
     if TOP_GROUPS < GROUPS:
         group = expert // (E // GROUPS)
-        merit = tl.full(score.shape, out, tl.float32)
+        worth = tl.full(score.shape, out, tl.float32)
         for g in range(GROUPS):
             members = tl.where(group == g, score, out)
             best = tl.max(members, 1)
             if TOP2:
                 best += tl.max(tl.where(expert == _first_best(members, expert)[:, None], out, members), 1)
-            merit = tl.where(group == g, best[:, None], merit)
+            worth = tl.where(group == g, best[:, None], worth)
         for _ in range(TOP_GROUPS):
-            merit = tl.where(group == _first_best(merit, group)[:, None], out, merit)
-        score = tl.where(merit == out, score, out)
+            worth = tl.where(group == _first_best(worth, group)[:, None], out, worth)
+        score = tl.where(worth == out, score, out)
 
+    # As integers of the same order, for which a warp's maximum is one instruction. Chosen experts get the lowest
+    # integers, which no float has, in the order of their choice.
+    bits = score.to(tl.int32, bitcast=True)
+    merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    lowest: tl.constexpr = -0x7FFFFFFF
     for k in range(K):
-        winner = _first_best(score, expert)
-        tl.store(ids + token * K + k, winner, token < T)
-        score = tl.where(expert == winner[:, None], out, score)
+        merit = tl.where(expert == _first_best(merit, expert)[:, None], lowest + k, merit)
+    tl.store(ids + token[:, None] * K + (merit - lowest), expert, (token[:, None] < T) & (merit < lowest + K))
 
 
 @triton.jit
@@ -66,9 +71,9 @@ def _first_best(values, index):
 def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int, top_groups: int, top2: bool) -> Tensor:
     num_tokens, num_experts = logits.shape
     ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
-    block_e = triton.next_power_of_2(num_experts)
+    block_e = power_of_two(num_experts)
     block_t = max(1, min(128, 2048 // block_e))
-    _choose[(triton.cdiv(num_tokens, block_t),)](
+    _choose[(ceil_div(num_tokens, block_t),)](
         logits, bias, ids, num_tokens, num_experts, top_k, sigmoid, groups, top_groups, top2, block_t, block_e
     )
     return ids
@@ -88,19 +93,16 @@ def _count(ids, counts, length, parts, E: tl.constexpr, BLOCK_E: tl.constexpr, C
     total = tl.zeros([BLOCK_E], tl.int32)
     for i in range(CHUNKS):
         chosen = _load_ids(ids + row * length, (part * CHUNKS + i) * CHUNK + tl.arange(0, CHUNK), length, E)
-        total += tl.sum((expert[:, None] == chosen[None, :]).to(tl.int32), 1)
-    tl.atomic_add(counts + row * E + expert, total, expert < E, sem="relaxed")
+        total += tl.sum((chosen[:, None] == expert[None, :]).to(tl.int32), 0)
+    tl.atomic_add(counts + row * E + expert, total.to(counts.dtype.element_ty), expert < E, sem="relaxed")
 
 
-def count(expert_ids: Tensor, num_experts: int) -> Tensor:
-    rows, length = expert_ids.shape
-    counts = expert_ids.new_zeros(rows, num_experts, dtype=torch.int32)
-    block_e, chunks = min(128, triton.next_power_of_2(num_experts)), 4
-    parts = triton.cdiv(length, chunks * CHUNK.value)
-    _count[(rows * parts, triton.cdiv(num_experts, block_e))](
-        expert_ids, counts, length, parts, num_experts, block_e, chunks
-    )
-    return counts
+def count(expert_ids: Tensor, counts: Tensor) -> None:
+    (rows, length), num_experts = expert_ids.shape, counts.shape[1]
+    block_e, chunks = min(128, power_of_two(num_experts)), 4
+    parts = ceil_div(length, chunks * CHUNK.value)
+    grid = rows * parts, ceil_div(num_experts, block_e)
+    _count[grid](expert_ids, counts, length, parts, num_experts, block_e, chunks)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_chunks"])
@@ -108,7 +110,7 @@ def _count_chunks(ids, table, num_pairs, num_chunks, E: tl.constexpr, BLOCK_E: t
     chunk = tl.program_id(0)
     expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
     chosen = _load_ids(ids, chunk * CHUNK + tl.arange(0, CHUNK), num_pairs, E)
-    total = tl.sum((expert[:, None] == chosen[None, :]).to(tl.int32), 1)
+    total = tl.sum((chosen[:, None] == expert[None, :]).to(tl.int32), 0)
     tl.store(table + E + expert.to(tl.int64) * num_chunks + chunk, total, expert < E)
 
 
@@ -147,7 +149,7 @@ def _place_pairs(
     live = chosen >= 0
     row = tl.gather(tl.cumsum(totals, 0) - totals, tl.maximum(chosen, 0), 0)
     row += tl.load(table + E + chosen.to(tl.int64) * num_chunks + program, live, other=0)
-    row += tl.sum(((chosen[:, None] == chosen[None, :]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
+    row += tl.sum(((chosen[:, None] == chosen[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
     placed = live & (row < num_rows)
     tl.store(rows + pair, tl.where(placed, row, tl.where(live, INVALID, chosen)), pair < num_pairs)
     tl.store(tokens + row, pair // K, placed)
@@ -156,13 +158,13 @@ def _place_pairs(
 
 def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
     num_pairs = expert_ids.numel()
-    num_chunks = triton.cdiv(num_pairs, CHUNK.value)
+    num_chunks = ceil_div(num_pairs, CHUNK.value)
     shapes = [num_experts * (1 + num_chunks), num_experts + 1, num_experts, num_rows, expert_ids.shape]
     table, offsets, busiest, tokens, rows = (expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
     routes = Routes(offsets, busiest, tokens, weights.new_empty(num_rows), rows)
-    all_e = triton.next_power_of_2(num_experts + 1)
-    block_e = min(128, triton.next_power_of_2(num_experts))
-    _count_chunks[(num_chunks, triton.cdiv(num_experts, block_e))](
+    all_e = power_of_two(num_experts + 1)
+    block_e = min(128, power_of_two(num_experts))
+    _count_chunks[(num_chunks, ceil_div(num_experts, block_e))](
         expert_ids, table, num_pairs, num_chunks, num_experts, block_e
     )
     _scan_chunks[(num_experts,)](table, num_chunks, num_experts, 2048)
