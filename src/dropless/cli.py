@@ -68,18 +68,18 @@ def train(
 
     if not dry_run and (world_size is not None or trace):
         raise DroplessError("--world-size and --trace go with --dry-run. To start ranks, use --nproc or torchrun.")
-    job = resolve(_config(ctx.args), world_size or _world_size(nproc))
+    config = _config(ctx.args)
+    if trace:
+        from dropless.tools.trace import trace_step, with_gpu_defaults
+
+        config = with_gpu_defaults(config)
+    job = resolve(config, world_size or _world_size(nproc))
     if not dry_run:
         from dropless.train.run import train
 
         _on_every_rank(functools.partial(train, job), job.config, nproc)
     elif os.environ.get("RANK", "0") == "0":
-        summary = describe(job)
-        if trace:
-            from dropless.tools.trace import trace_step
-
-            summary |= trace_step(job)
-        print(json.dumps(summary))
+        print(json.dumps(describe(job) | (trace_step(job) if trace else {})))
 
 
 @_settings_command()
@@ -96,13 +96,19 @@ def verify(ctx: typer.Context, nproc: Nproc = None) -> None:
 def plan(
     ctx: typer.Context,
     world_size: Annotated[int, _world_size_option("How many GPUs there are.")],
-    gpu: Annotated[str, typer.Option(help="Their kind.")] = "h100",
+    gpu: Annotated[
+        str, typer.Option(help="a100, h100, h200 or b200, and any figures that differ: a100,memory=39,node=4.")
+    ] = "h100",
+    top: Annotated[int, typer.Option(min=1, max=1000, help="How many layouts to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Rank the layouts of a job by whether they fit and how fast they may be. Takes the arguments of train."""
+    """Rank the layouts of a job by whether they fit and how fast they may be. Takes the arguments of train.
+
+    Degrees, batch sizes and checkpointing that are given as flags are held. Those of a preset or a file are varied.
+    """
     from dropless.tools.plan import print_plan
 
-    print_plan(_config(ctx.args), world_size, gpu, as_json)
+    print_plan(_config(ctx.args), ctx.args, world_size, gpu, top, as_json)
 
 
 @app.command()

@@ -1,0 +1,96 @@
+"""The bytes that one block keeps for its backward pass, and needs during it, tensor by tensor.
+
+A compiled block keeps what torch's partitioner chooses: the operands of products, and the inputs of what it fuses.
+"""
+
+import functools
+from typing import NamedTuple
+
+from dropless.tools.plan.setup import Slice
+
+
+class Part(NamedTuple):
+    """Attention, or the feed-forward."""
+
+    saved: float  # with no recomputation
+    costly: float  # what is saved when only cheap operators are recomputed
+    scratch: float  # the most that its forward or backward pass holds beyond `saved`
+
+
+class Activations(NamedTuple):
+    kept: float  # from the forward pass until the backward pass reaches the block
+    in_feed_forward: float  # all that the block holds at the worst moment of each half, without weight gradients
+    in_attention: float
+
+
+@functools.lru_cache(2**14)
+def block_activations(on: Slice, moe: bool, recomputed: str, load: float) -> Activations:
+    """`load` is how many times their even share of the tokens this rank's experts receive."""
+    stream = on.own_tokens * on.model.dim * on.itemsize
+    attention = _attention(on)
+    feed_forward = _moe(on, load) if moe else _dense(on, on.tokens, on.model.hidden_dim / on.tensor, gathered=True)
+    routing = moe * (on.own_tokens * on.model.top_k * 4 + on.rows * load * (on.model.top_k * 4 + 16))
+    saved = {"nothing": attention.saved + feed_forward.saved, "cheap": attention.costly + feed_forward.costly, "all": 0}
+    held = 2 * stream + routing + attention.saved  # the block's input, and the gradient of its output
+    return Activations(
+        stream + routing + saved[recomputed],
+        held + feed_forward.saved + feed_forward.scratch,
+        held + stream + attention.scratch,
+    )
+
+
+def _attention(on: Slice) -> Part:
+    model, (heads, key_heads) = on.model, on.heads
+    queries, out = heads * model.qk_dim, heads * model.v_dim
+    keys, values = key_heads * model.qk_dim, key_heads * model.v_dim
+    # Widths, for each token. The products of `narrow` are no wider than their inputs.
+    narrow = model.q_lora_rank + model.kv_lora_rank + model.rope_dim if model.kv_lora_rank else 0
+    width = model.dim + queries + out + on.context * keys + heads * 4 / on.itemsize
+    if model.kv_lora_rank:
+        width += 2 * narrow - model.rope_dim
+        projected = heads * (model.qk_nope_head_dim + model.v_dim)
+    else:
+        projected = queries + keys + values
+        narrow = projected * (projected <= model.dim)
+        if model.qk_norm == "all" and not on.compiled:
+            width += (queries + keys) * 8 / on.itemsize
+    # Values are a view of their projection, which stays for their sake unless they are gathered, or for a norm's.
+    width += on.context * values if on.context > 1 else 0
+    width += projected if on.context == 1 or model.qk_norm != "none" else 0
+    size = on.tokens * on.itemsize
+    saved, stream = size * width, on.own_tokens * model.dim * on.itemsize
+
+    gradients = size * (out + queries + on.context * (keys + values))
+    if on.plainly_causal:  # cuDNN sums the queries' gradient in fp32, and those of shared keys head by head.
+        gradients += on.tokens * queries * 4 + size * (queries + out) * (key_heads < heads)
+    if on.itemsize == 4 and key_heads < heads:  # No fused kernel takes shared keys in fp32.
+        scores = 4 * on.tokens * on.seq_len * heads
+        saved, gradients = saved + scores + size * on.context * (queries + out), gradients + 2 * scores
+    # Run eagerly, the rotation works on fp32 copies.
+    rotating = 0 if on.compiled else 10 * on.tokens * heads * model.rope_dim
+    costly = size * (out + narrow) + stream * (on.tensor > 1 or out >= model.dim)
+    return Part(saved, costly, max(gradients, rotating, 2 * size * model.dim))
+
+
+def _dense(on: Slice, tokens: float, hidden: float, gathered: bool) -> Part:
+    """With the norm before it, and that norm's input."""
+    size, dim = tokens * on.itemsize, on.model.dim
+    saved = on.own_tokens * dim * on.itemsize + size * (dim + (3 if on.compiled else 4) * hidden)
+    scratch = size * ((2 if on.compiled else 3) * hidden + dim * (gathered and on.tensor > 1))
+    return Part(saved, size * 2 * hidden * (2 * hidden <= dim), scratch)
+
+
+def _moe(on: Slice, load: float) -> Part:
+    model = on.model
+    load = load if on.rows else 1
+    shared = _dense(on, on.own_tokens, model.shared_experts * model.expert_dim, gathered=False)
+    row = model.dim * on.itemsize
+    pairs, sent, received = on.pairs * load, on.rows * row, on.rows * load * row
+    activation = pairs * model.expert_dim / on.expert_tensor * on.itemsize
+    logits = 4 * on.own_tokens * model.num_experts * bool(model.aux_loss or model.z_loss)
+    saved = shared.saved + logits + received + 2 * activation + 16 * pairs
+    # Backward: the gradient of H and the activation again; then H goes, and each pair's input gradient comes.
+    tokens = received or on.own_tokens * row
+    backward = max(received + 3 * activation, pairs * row + tokens + received * (not on.compiled))
+    forward = pairs * row + max(activation, tokens)
+    return Part(saved, shared.costly + received, max(forward, backward, sent + received, shared.scratch))

@@ -1,0 +1,179 @@
+"""The settings that a plan varies, the values that it tries, and the flags that select them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from dropless.messages import DroplessError
+from dropless.parallel import Execution, Layout
+from dropless.parallel.layout import SETTINGS as LAYOUT_SETTINGS
+from dropless.tools.plan.setup import Setup
+from dropless.train.arguments import SHORT_FLAGS
+from dropless.train.config import MAX_BATCH, Config
+from dropless.train.job import Job, resolve
+from dropless.tools.trace import with_gpu_defaults
+from dropless.train.settings import flatten, with_settings
+
+KEYS = LAYOUT_SETTINGS | {
+    "schedule": "parallelism.pipeline_parallel_schedule",
+    "reshard_after_forward": "parallelism.fsdp_reshard_after_forward",
+    "checkpointing": "activation_checkpoint.mode",
+    "selective_option": "activation_checkpoint.selective_ac_option",
+    "local_batch": "training.local_batch_size",
+    "global_batch": "training.global_batch_size",
+}
+DEGREES = ("replicate", "shard", "context", "tensor", "pipeline", "expert", "expert_tensor")
+
+_MOST_MICROBATCH_TOKENS = 2**16  # on a rank; more gain no speed
+_LEAST_CONTEXT_TOKENS = 2**11  # of a sequence, on a context rank
+_MOST_ROUNDS = 8  # microbatches in a pipeline's pass, for each of its ranks: each one takes receiving buffers
+
+
+class Choices:
+    """The valid ways to run one job on `world_size` GPUs. The settings under the `held` keys keep their values."""
+
+    def __init__(self, config: Config, held: Collection[str], world_size: int, node: int) -> None:
+        self.world_size, self._node = world_size, node
+        self._settings = flatten(config)
+        values = {field: self._settings[key] for field, key in KEYS.items() if key in held}
+        self.held = {field: value for field, value in values.items() if value not in (None, -1)}
+        self._job = _on_one_gpu(config)
+        self._pipelines = functools.cache(self._cut_pipelines)
+
+        # With no global batch, `train` would take one local batch on each data-parallel rank.
+        training, degrees = config.training, config.parallelism
+        sharing = degrees.tensor_parallel_degree * degrees.context_parallel_degree * degrees.pipeline_parallel_degree
+        usual = min(MAX_BATCH, training.local_batch_size * max(1, world_size // sharing))
+        self.global_batch = usual if training.global_batch_size == -1 else training.global_batch_size
+
+    def layouts(self) -> Iterator[Layout]:
+        """Each valid set of degrees."""
+        model, world, seq_len = self._job.model, self.world_size, self._job.config.training.seq_len
+        tensors = self._tried("tensor", _divisors(math.gcd(world, model.n_heads), self._node))
+        for tensor, context, pipeline in itertools.product(
+            tensors,
+            self._tried("context", _divisors(world, max(1, seq_len // _LEAST_CONTEXT_TOKENS))),
+            self._tried("pipeline", _divisors(world, model.n_layers)),
+        ):
+            data, left = divmod(world, tensor * context * pipeline)
+            if left or self.global_batch % data:
+                continue
+            for shard, expert_tensor in itertools.product(
+                self._tried("shard", _divisors(data)),
+                self._tried("expert_tensor", sorted({1, tensor if model.moe_layers else 1})),
+            ):
+                replicate = data // shard
+                if data % shard or self.held.get("replicate", replicate) != replicate:
+                    continue
+                room = math.gcd(shard * context * tensor // expert_tensor, model.num_experts) if model.moe_layers else 1
+                for expert in self._tried("expert", _divisors(room)):
+                    degrees = replicate, shard, context, tensor, pipeline, expert, expert_tensor
+                    yield from self._valid(**dict(zip(DEGREES, degrees, strict=True)))
+
+    def variants(self, layout: Layout) -> Iterator[list[Setup]]:
+        """For each way to cut the batch, a setup for each mode of checkpointing: the fastest first, the leanest last."""
+        per_rank = self.global_batch // layout.data_size
+        most = max(1, _MOST_MICROBATCH_TOKENS * layout.context // self._job.config.training.seq_len)
+        if layout.pipeline > 1:
+            pipelines = self._pipelines(layout.pipeline, per_rank, most)
+            cuts = [(dataclasses.replace(layout, **fields), size) for fields, size in pipelines]
+        else:
+            cuts = [(layout, size) for size in self._tried("local_batch", _divisors(per_rank, most))]
+        sharded = layout.pipeline == 1 and layout.shard * layout.context > 1
+        for reshard in self._tried("reshard_after_forward", ["default", "never"] if sharded else ["default"]):
+            executions = list(self._executions(reshard))
+            for cut, size in cuts:
+                if per_rank % size == 0:
+                    yield [self._setup(cut, how, size) for how in executions]
+
+    def _cut_pipelines(self, ranks: int, per_rank: int, most: int) -> list[tuple[dict[str, Any], int]]:
+        """A layout's fields for the schedule and the microbatch, with a local batch. The leanest comes first."""
+        cuts = []
+        for schedule, size in itertools.product(
+            self._tried("schedule", ["1F1B", "Interleaved1F1B", "GPipe"]),
+            self._tried("pipeline_microbatch_size", _divisors(per_rank, most)),
+        ):
+            fields = {"schedule": schedule, "pipeline_microbatch_size": size}
+            fields["layers_per_stage"] = self.held.get("layers_per_stage")
+            for layout in self._valid(pipeline=ranks, **fields):
+                stages = len(layout.stages(self._job.model.n_layers))
+                counts = _divisors(per_rank // size, max(stages, _MOST_ROUNDS * ranks)) * (per_rank % size == 0)
+                if "local_batch" in self.held:
+                    counts = [self.held["local_batch"] // size] * (self.held["local_batch"] % size == 0)
+                # Too few microbatches, or uneven rounds of them, would make another schedule run in GPipe's order.
+                full = [n for n in counts if n >= stages and (schedule == "1F1B" or n % (n // ranks) == 0)]
+                if "schedule" in self.held:
+                    full = full or counts
+                elif schedule == "GPipe":
+                    full = [count for count in counts[-1:] if count < stages]
+                cuts += [(fields, count * size) for count in sorted({*full[:1], *full[-1:]})]
+        return cuts
+
+    def ideal(self, layout: Layout) -> Setup:
+        """With the whole batch in one pass and nothing recomputed, whether or not that is allowed."""
+        per_rank = self.global_batch // layout.data_size
+        return self._setup(
+            dataclasses.replace(layout, pipeline_microbatch_size=per_rank), self._job.execution, per_rank
+        )
+
+    def _setup(self, layout: Layout, execution: Execution, local_batch: int) -> Setup:
+        config, passes = self._job.config, self.global_batch // layout.data_size // local_batch
+        return Setup(
+            self._job.model, layout, execution, config.training.seq_len, local_batch, passes, config.quantize.recipe
+        )
+
+    def _executions(self, reshard: str) -> Iterator[Execution]:
+        how = dataclasses.replace(self._job.execution, reshard_after_forward=reshard)
+        for mode in self._tried("checkpointing", ["none", "selective", "full"]):
+            options = self._tried("selective_option", ["2", "op"]) if mode == "selective" else [how.selective_option]
+            yield from (dataclasses.replace(how, checkpointing=mode, selective_option=option) for option in options)
+
+    def _tried(self, field: str, values: Iterable[Any]) -> Iterable[Any]:
+        return [self.held[field]] if field in self.held else values
+
+    def _valid(self, **fields: Any) -> Iterator[Layout]:
+        try:
+            layout = dataclasses.replace(self._job.layout, **fields)
+            layout.check(self._job.model)
+        except DroplessError:
+            return
+        yield layout
+
+    def flags(self, setup: Setup) -> list[str]:
+        """What to add to the job's own arguments. They repeat what was held, and override what a file has set."""
+        layout, how = setup.layout, setup.execution
+        values = {field: getattr(layout, field) for field in DEGREES}
+        if self._settings[KEYS["shard"]] == -1:
+            del values["shard"]  # it takes the ranks that are left
+        if layout.pipeline > 1:
+            fields = ("schedule", "pipeline_microbatch_size", "layers_per_stage")
+            values |= {field: getattr(layout, field) for field in fields}
+        values["reshard_after_forward"] = how.reshard_after_forward
+        values = {key: value for key, value in values.items() if key in self.held or value != self._settings[KEYS[key]]}
+        values |= {
+            "local_batch": setup.local_batch,
+            "global_batch": self.global_batch,
+            "checkpointing": how.checkpointing,
+        }
+        if how.checkpointing == "selective":
+            values["selective_option"] = how.selective_option
+        short = {key: flag for flag, key in SHORT_FLAGS.items()}
+        named = ((short.get(KEYS[field], KEYS[field]), value) for field, value in values.items())
+        return [word for name, value in named for word in (f"--{name}", "none" if value is None else str(value))]
+
+
+def _on_one_gpu(config: Config) -> Job:
+    """Checks every setting that no plan changes."""
+    alone = {KEYS[field]: 1 for field in (*DEGREES, "pipeline_microbatch_size", "local_batch", "global_batch")}
+    alone |= {KEYS["layers_per_stage"]: None, KEYS["schedule"]: "1F1B", KEYS["checkpointing"]: "none"}
+    return resolve(with_settings(with_gpu_defaults(config), alone), 1)
+
+
+def _divisors(number: int, most: int | None = None) -> list[int]:
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return [
+        factor for factor in sorted({*small, *(number // factor for factor in small)}) if factor <= (most or number)
+    ]

@@ -1,0 +1,87 @@
+"""Seconds that the GPU spends on one microbatch: products at a share of its peak, the rest by the bytes they move."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from dropless.tools.plan.gpus import Gpu
+from dropless.tools.plan.setup import Slice
+from dropless.tools.plan.weights import local_shapes
+
+# Shares of the stated peaks, from profiles of the layer and of the moe_1b step on an H200.
+_DENSE_SHARE = 0.69
+_EXPERTS_SHARE = 0.67
+_ATTENTION_SHARE, _NARROW_ATTENTION_SHARE = 0.45, 0.34  # narrow heads are under 128 wide
+_BANDWIDTH_SHARE = 0.85
+_PASSES = 7  # over each value of the stream, the queries, keys and values, by norms, rotations and residuals
+_GAPS = 0.2e-3  # seconds between a block's kernels
+# Not from those profiles.
+_FP32_EXPERTS_SHARE = 0.45
+_EIGHT_BIT_SPEED, _EMULATED_SPEED = 1.25, 0.7  # of products, casts included, beside bf16's
+_HOST, _EAGER_HOST = 2e-3, 3e-3  # seconds to launch a block's kernels
+
+_FORWARD = 1 / 3  # of the work of both passes
+
+
+class _Seconds(NamedTuple):
+    widening: float  # products that selective checkpointing repeats
+    narrowing: float  # and those that it keeps
+    attention: float
+    pointwise: float
+
+
+@functools.lru_cache(2**14)
+def block_seconds(gpu: Gpu, on: Slice, moe: bool, recomputed: str) -> float:
+    """Forward and backward."""
+    parts = _block_parts(gpu, on, moe)
+    both = sum(parts) + _GAPS
+    repeated = {"nothing": 0, "cheap": parts.widening + parts.pointwise, "all": both}[recomputed]
+    host = (_HOST if on.compiled else _EAGER_HOST) * (1 if recomputed == "nothing" else 1 + _FORWARD)
+    return max(both + _FORWARD * repeated, host)
+
+
+def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:
+    model, peak, (heads, key_heads) = on.model, _peak(gpu, on), on.heads
+    native = gpu.fp8_tflops > 0 and (on.recipe != "mxfp8" or gpu.fp8_tflops > 4000)  # MXFP8 needs Blackwell
+    products = peak * (1 if on.recipe is None else _EIGHT_BIT_SPEED if native else _EMULATED_SPEED)
+
+    widening = narrowing = moved = 0.0
+    for name, shape in local_shapes(model, moe, on.tensor, on.expert, on.expert_tensor).items():
+        size = math.prod(shape)
+        if len(shape) == 3:
+            rows = on.pairs / shape[0] + 64  # each expert's last tile is half empty
+            widening += 6 * size * rows / (products * (_EXPERTS_SHARE if on.itemsize == 2 else _FP32_EXPERTS_SHARE))
+            moved += 4 * size  # the kernels hide half of the gradient sums' traffic
+        elif len(shape) == 2:
+            seconds = 6 * size * (on.own_tokens if name.startswith("moe") else on.tokens) / (products * _DENSE_SHARE)
+            widening += seconds * (shape[0] > shape[1])
+            narrowing += seconds * (shape[0] <= shape[1])
+            moved += (8 + on.itemsize) * size
+
+    hidden = model.shared_experts * model.expert_dim if moe else model.hidden_dim
+    values = on.own_tokens * hidden * (8 if on.compiled else 18) + moe * 4 * (on.pairs + on.rows) * model.dim
+    values += _PASSES * (4 * on.own_tokens * model.dim + on.tokens * (3 * heads + 2 * key_heads) * model.qk_dim)
+    moved += values * on.itemsize
+    if not on.compiled:  # The rotation is then some twenty kernels on fp32 copies.
+        moved += 140 * on.tokens * (heads + (1 if model.kv_lora_rank else key_heads)) * model.rope_dim
+
+    # Half of the scores are masked, and the backward pass has five products to the forward pass's two.
+    keys = min(on.seq_len, model.attention_chunk or on.seq_len)
+    flops = 3.5 * on.tokens * keys * heads * (model.qk_dim + model.v_dim)
+    share = _ATTENTION_SHARE if model.qk_dim >= 128 else _NARROW_ATTENTION_SHARE
+    return _Seconds(widening, narrowing, flops / (peak * share), moving_seconds(gpu, moved))
+
+
+def loss_seconds(gpu: Gpu, on: Slice) -> float:
+    """The output projection and the cross-entropy, with their gradients."""
+    logits = on.tokens * on.model.vocab_size / on.tensor
+    return 6 * logits * on.model.dim / (_peak(gpu, on) * _DENSE_SHARE) + moving_seconds(gpu, 4 * logits * on.itemsize)
+
+
+def moving_seconds(gpu: Gpu, size: float) -> float:
+    """To read or write `size` bytes of the GPU's own memory."""
+    return size / (gpu.bandwidth * 1e9 * _BANDWIDTH_SHARE)
+
+
+def _peak(gpu: Gpu, on: Slice) -> float:
+    return 1e12 * (gpu.tflops if on.itemsize == 2 else gpu.fp32_tflops)

@@ -1,0 +1,175 @@
+"""A rank's peak memory, found by walking through its backward pass.
+
+It is what `torch.cuda.max_memory_allocated` reports. The peak comes in the loss, in some block, or when FSDP reduces
+a gradient, and each of those moments is added up from the tensors that are alive at it.
+"""
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from dropless.kernels.cross_entropy import default_chunks
+from dropless.tools.plan.activations import block_activations
+from dropless.tools.plan.schedule import Stage, distinct_ranks, worst_moments
+from dropless.tools.plan.setup import Setup
+from dropless.tools.plan.weights import Unit, block_units, end_unit
+
+GIB = 2**30
+_CUBLAS_WORKSPACES = 64 * 2**20  # one for the forward pass's thread, and one for the backward pass's
+
+
+class Memory(NamedTuple):
+    """Bytes, at the moment when their sum is largest."""
+
+    weights: float  # fp32 masters, and the copies in the compute type that stay between steps
+    gradients: float
+    optimizer: float
+    activations: float
+    communication: float  # what FSDP has gathered or is about to reduce, and a pipeline's receiving buffers
+    scratch: float  # of the block or the loss that is running
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class _Passing(NamedTuple):
+    activations: float
+    communication: float
+    scratch: float
+
+
+def peak_memory(setup: Setup, load: float = 1, pipeline_rank: int | None = None) -> Memory:
+    """Of the fullest rank, or of the first or last one of a pipeline. `load` is as in `block_activations`."""
+    ranks = distinct_ranks(setup).items()
+    peaks = (_rank_peak(setup, stages, rank, load) for stages, rank in ranks if pipeline_rank in (None, rank))
+    return max(peaks, key=sum)
+
+
+def state_bytes(setup: Setup) -> float:
+    """What an average rank holds between steps: quick to find, and less than its peak."""
+    blocks = collections.Counter(setup.kinds).items()
+    in_blocks = sum(count * sum(_state(setup, block_units(setup, kind))) for kind, count in blocks)
+    return (in_blocks + sum(_state(setup, [end_unit(setup, True, True)]))) / setup.layout.pipeline
+
+
+def _state(setup: Setup, units: Sequence[Unit]) -> tuple[float, float, float]:
+    copy = setup.execution.dtype.itemsize % 4  # fp32 computes with the masters
+    weights = sum(unit.size / unit.ranks * 4 if unit.ranks > 1 else unit.size * (4 + copy) for unit in units)
+    gradients = 4 * sum(unit.trained / unit.ranks for unit in units)
+    return weights, gradients, 2 * gradients
+
+
+def _rank_peak(setup: Setup, stages: Sequence[Stage], rank: int, load: float) -> Memory:
+    walks = [_Walk(setup, stage, load) for stage in stages]
+    passing = max(walks[0].backward() if setup.layout.pipeline == 1 else _in_pipeline(setup, walks, rank), key=sum)
+    state = _state(setup, [unit for walk in walks for unit in walk.units])
+    return Memory(*state, passing.activations, passing.communication, passing.scratch + _CUBLAS_WORKSPACES)
+
+
+def _in_pipeline(setup: Setup, walks: Sequence["_Walk"], rank: int) -> Iterator[_Passing]:
+    """Until a schedule ends, torch leaves FSDP's weights gathered and sums their whole gradients in fp32."""
+    layout, microbatches = setup.layout, setup.local_batch // setup.microbatch
+    # Every microbatch has its own buffers, for the activations and the gradients that it receives.
+    buffers = microbatches * sum(walk.stream * (2 - walk.stage.first - walk.stage.last) for walk in walks)
+    sums = [4 * _sharded(walk.units).trained for walk in walks]
+    gathered = [setup.slice.itemsize * _sharded(walk.units).size for walk in walks]
+    worst = [max(walk.backward(), key=sum) for walk in walks]
+    for moment in worst_moments(layout.schedule, layout.pipeline, rank, len(walks), microbatches):
+        waiting = sum(count * walk.kept for count, walk in zip(moment.waiting, walks, strict=True))
+        held = (
+            buffers + sum(gathered) + sum(size for size, is_there in zip(sums, moment.summing, strict=True) if is_there)
+        )
+        activations, communication, scratch = worst[moment.stage]
+        yield _Passing(waiting - walks[moment.stage].kept + activations, held + communication, scratch)
+    largest = max((unit.trained + unit.reordered for walk in walks for unit in walk.units if unit.ranks > 1), default=0)
+    yield _Passing(0, buffers + sum(gathered) + sum(sums) + max(0, 4 - setup.slice.itemsize) * largest, 0)
+
+
+class _Walk:
+    """One microbatch in one stage."""
+
+    def __init__(self, setup: Setup, stage: Stage, load: float) -> None:
+        self.setup, self.stage, on = setup, stage, setup.slice
+        self.stream = on.own_tokens * on.model.dim * on.itemsize
+        kinds = {
+            kind: (block_activations(on, kind.moe, kind.recomputed, load), block_units(setup, kind))
+            for kind in set(stage.kinds)
+        }
+        self.blocks = [kinds[kind] for kind in stage.kinds]
+        self.ends = end_unit(setup, stage.first, stage.last)
+        self.units = [self.ends, *(unit for _, units in self.blocks for unit in units)]
+        # Without FSDP, the gradients of the two tables go straight into their sums.
+        self.table = on.model.vocab_size / on.tensor * on.model.dim if self.ends.ranks > 1 and self.ends.trained else 0
+        # The loss makes its gradients in the forward pass. A stage's input lies in the pipeline's buffer.
+        loss = (on.tokens * on.model.dim + self.table) * on.itemsize if stage.last else 0
+        self.in_blocks = sum(block.kept for block, _ in self.blocks) - self.stream * (not stage.first)
+        self.kept = self.in_blocks + self.stream + loss
+
+    def backward(self) -> Iterator[_Passing]:
+        setup, on, stage = self.setup, self.setup.slice, self.stage
+        size, alone = on.itemsize, setup.layout.pipeline == 1
+        sharded = [_sharded(units) for _, units in self.blocks]
+        # Bytes that FSDP holds whatever block is running, where no pipeline holds them all the time.
+        ends = size * _sharded([self.ends]).size * alone
+        resident = size * sum(unit.size for unit in sharded) * (alone and not setup.reshards)
+        # With replicas, FSDP keeps each reduced shard until the step's last pass has summed it over them.
+        reduced = [4 * _shard_size(units) * (alone and setup.layout.replicate > 1) for _, units in self.blocks]
+        partial = sum(reduced) * (setup.passes > 1)
+
+        table = size * self.table
+        if stage.last:
+            last = size * sharded[-1].size * alone if sharded else 0
+            buffer = size * _sharded(self.blocks[-1][1][-1:]).size * alone if sharded else 0
+            held = ends + partial + buffer + (resident or last)
+            yield _Passing(self.in_blocks + self.stream, held, self._loss_scratch())
+        held_gradient = table * stage.last
+
+        activations, reducing = self.in_blocks, 0.0
+        for index in reversed(range(len(self.blocks))):
+            block, units = self.blocks[index]
+            activations -= block.kept
+            own = size * sharded[index].size * alone
+            prefetched = size * sharded[index - 1].size * (alone and setup.reshards and index > 0)
+            resident -= own * (not setup.reshards)
+            held = ends + held_gradient + resident + prefetched + partial
+            experts = size * sum(unit.experts for unit in units if unit.ranks > 1 and unit.trained)
+            others = size * sum(max(0, unit.trained - unit.experts) for unit in units)
+            busy = max(block.in_feed_forward + experts + others / 2, block.in_attention + experts + others)
+            yield _Passing(activations + block.kept, held + own + reducing, busy - block.kept)
+            if alone and sharded[index].size:
+                # The units are reduced in turn, each through an fp32 copy that stays until the next begins.
+                outer = next(unit for unit in units if unit.ranks > 1)
+                reducing = 4 * outer.trained
+                copies = size * (outer.trained + outer.reordered / 2) + reducing
+                yield _Passing(activations, held + copies, self.stream)
+            partial += reduced[index] * (setup.passes == 1)
+
+        if stage.first:
+            looked_up = on.tokens * on.model.dim * (size + (8 if self.ends.ranks == 1 else 2))
+            yield _Passing(0, ends + held_gradient + table + reducing + partial, looked_up)
+        if alone and self.ends.ranks > 1:
+            yield _Passing(0, (size + 4) * self.ends.trained + partial, 0)
+
+    def _loss_scratch(self) -> float:
+        on = self.setup.slice
+        tokens, hidden = int(on.tokens), on.tokens * on.model.dim * on.itemsize
+        chunks = self.setup.execution.loss_chunks or default_chunks(tokens, on.model.vocab_size)
+        logits = -(-tokens // chunks) * on.model.vocab_size / on.tensor * on.itemsize
+        # The table's gradient is summed in fp32, and rounded once the logits are gone.
+        return 2 * hidden + 4 * self.table + max(logits, self.table * on.itemsize)
+
+
+def _sharded(units: Iterable[Unit]) -> Unit:
+    """The sum of those that FSDP owns."""
+    return _sum_of_sharded(tuple(units))
+
+
+@functools.lru_cache(2**12)
+def _sum_of_sharded(units: tuple[Unit, ...]) -> Unit:
+    return Unit(*map(sum, zip(Unit(0, 0, 0, 0, 0, 0), *(unit for unit in units if unit.ranks > 1), strict=True)))
+
+
+def _shard_size(units: Iterable[Unit]) -> float:
+    return sum(unit.trained / unit.ranks for unit in units if unit.ranks > 1)

@@ -1,0 +1,79 @@
+"""The parameters on one rank, in the groups in which FSDP gathers them. Sizes are numbers of elements."""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from dropless.models.config import ModelConfig
+from dropless.models.sizes import Shapes, block_shapes
+from dropless.parallel.mesh import Axis, Storage
+from dropless.parallel.tensor import tensor_placement
+from dropless.tools.plan.setup import Kind, Setup
+
+
+class Unit(NamedTuple):
+    ranks: int  # that shard it; with 1 there is no FSDP
+    stride: int  # between those ranks
+    size: int  # of the slice that this rank computes with, padded so that it shards evenly
+    trained: int  # the part of `size` that is not frozen
+    experts: int  # the part of `size` that is routed experts
+    reordered: int  # the part of `size` that FSDP copies once more, as it is not cut along its first dimension
+
+
+def block_units(setup: Setup, kind: Kind) -> tuple[Unit, ...]:
+    """In the order in which they are gathered."""
+    layout = setup.layout
+    degrees = layout.shard * layout.context * layout.tensor, layout.tensor, layout.expert, layout.expert_tensor
+    return _block_units(setup.model, kind.moe, kind.frozen, *degrees)
+
+
+@functools.lru_cache(2**14)
+def _block_units(
+    model: ModelConfig, moe: bool, frozen: frozenset[str], replica: int, tensor: int, expert: int, expert_tensor: int
+) -> tuple[Unit, ...]:
+    groups: dict[str, Shapes] = {"experts": {}, "shared_experts": {}, "dense": {}}
+    strides = {"experts": expert * expert_tensor, "shared_experts": 1, "dense": tensor}
+    for name, shape in local_shapes(model, moe, tensor, expert, expert_tensor).items():
+        part = name.split(".")[1]
+        groups[part if strides.get(part, tensor) != tensor else "dense"][name] = shape
+    return tuple(_unit(shapes, frozen, replica, strides[part]) for part, shapes in groups.items() if shapes)
+
+
+@functools.lru_cache(2**10)
+def local_shapes(model: ModelConfig, moe: bool, tensor: int, expert: int, expert_tensor: int) -> Shapes:
+    """A block's parameters as tensor and expert parallelism leave them."""
+    layer = next(layer for layer in range(model.n_layers) if model.is_moe(layer) == moe)
+    shapes = {}
+    for name, shape in block_shapes(model, layer).items():
+        if name == "moe.experts.gate_up":
+            shapes[name] = (shape[0] // expert, shape[1] // expert_tensor, shape[2])
+        elif name == "moe.experts.down":
+            shapes[name] = (shape[0] // expert, shape[1], shape[2] // expert_tensor)
+        elif name.endswith("weight"):
+            split = tensor_placement(model, f"layers.{layer}.{name}", shape, Axis(tensor, 0, None))
+            shapes[name] = split.local_shape if split else shape
+    return shapes
+
+
+def end_unit(setup: Setup, first: bool, last: bool) -> Unit:
+    """What a stage holds outside its blocks: the embedding, the final norm and the output projection."""
+    model, layout = setup.model, setup.layout
+    table = (-(-model.vocab_size // layout.tensor), model.dim)
+    shapes: Shapes = {"embedding.weight": table} if first else {}
+    if last:
+        shapes |= {"norm.weight": (model.dim,), "embedding.weight" if model.tie_embeddings else "output.weight": table}
+    return _unit(shapes, setup.execution.freeze, layout.shard * layout.context * layout.tensor, layout.tensor)
+
+
+def _unit(shapes: Shapes, frozen: Collection[str], replica: int, stride: int) -> Unit:
+    ranks = replica // stride
+    size = trained = experts = reordered = 0
+    for name, shape in shapes.items():
+        dim = Storage(ranks, 0, None).dim_of(shape)
+        padded = math.prod(shape) // max(1, shape[dim]) * (shape[dim] + -shape[dim] % ranks)
+        size += padded
+        trained += padded * (name not in frozen)
+        experts += padded * (".experts." in name)
+        reordered += padded * dim
+    return Unit(ranks, stride, size, trained, experts, reordered)
