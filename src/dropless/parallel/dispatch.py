@@ -108,8 +108,8 @@ def combine(y: Tensor, route: list[Tensor], gradient_scale: float, group: str) -
 
 
 def _keep_route(ctx: Any, inputs: tuple[Tensor, list[Tensor], float, str], output: Tensor) -> None:
-    _, route, ctx.gradient_scale, ctx.group = inputs
-    ctx.save_for_backward(*route)
+    # Not by `save_for_backward`, which would make recomputation go on through `combine` to get it again.
+    _, ctx.route, ctx.gradient_scale, ctx.group = inputs
 
 
 def _input_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -117,11 +117,11 @@ def _input_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 def _dispatch_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return _input_gradients(ctx, combine(grad, list(ctx.saved_tensors), 1.0, ctx.group))
+    return _input_gradients(ctx, combine(grad, ctx.route, 1.0, ctx.group))
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return _input_gradients(ctx, wait_for(dispatch(grad, list(ctx.saved_tensors), 1.0, ctx.group)))
+    return _input_gradients(ctx, wait_for(dispatch(grad, ctx.route, 1.0, ctx.group)))
 
 
 torch.library.register_autograd(dispatch, _dispatch_backward, setup_context=_keep_route)

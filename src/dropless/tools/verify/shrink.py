@@ -19,8 +19,8 @@ def shrink(job: Job, most_parameters: int, longest_sequence: int) -> Job:
     model, layout, training = job.model, job.layout, job.config.training
     if count_parameters(model) > most_parameters:
         model, layout = _fewest_layers(model, layout)
-    while count_parameters(model) > most_parameters and (options := _narrower(model, layout)):
-        model = min(options, key=count_parameters)
+    while count_parameters(model) > most_parameters and (narrower := _narrower(model, layout)):
+        model = narrower
 
     length = _at_most(longest_sequence, training.seq_len, 1, math.lcm(2, layout.tensor) * layout.context)
     if length < training.seq_len:  # Let chunks and spans still end inside a sequence, if they did.
@@ -73,23 +73,20 @@ def _fewest_layers(model: ModelConfig, layout: Layout) -> tuple[ModelConfig, Lay
     return model, layout
 
 
-def _narrower(model: ModelConfig, layout: Layout) -> list[ModelConfig]:
-    """The model with one width about halved, for each that can be. Parts stay multiples of 32, as 8-bit blocks are."""
+def _narrower(model: ModelConfig, layout: Layout) -> ModelConfig | None:
+    """The model with its largest width about halved, if any can be. Parts stay multiples of an 8-bit block, 32."""
     degrees = {"vocab_size": layout.tensor, "hidden_dim": layout.tensor, "expert_dim": layout.expert_tensor}
-    if model.kv_lora_rank:
-        heads = ["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
-    else:
-        heads = ["head_dim"]
-    options = []
-    for name in ("dim", *degrees, *heads):
-        sizes = {} if model.kv_lora_rank else {"head_dim": model.qk_dim}  # so that it does not follow `dim`
-        size = sizes.get(name, getattr(model, name))
-        sizes[name] = _at_most(size // 2, size, 32, degrees.get(name, 1))
+    heads = ["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+    if not model.kv_lora_rank:
+        model, heads = replace(model, head_dim=model.qk_dim), ["head_dim"]  # so that it does not follow `dim`
+    widths = {name: getattr(model, name) for name in ("dim", *degrees, *heads)}
+    for name, size in sorted(widths.items(), key=lambda item: -item[1]):
+        sizes = {name: _at_most(size // 2, size, 32, degrees.get(name, 1))}
         if name == "vocab_size" and model.pad_token_id is not None:
             sizes["pad_token_id"] = min(model.pad_token_id, sizes[name] - 1)
-        if count_parameters(option := replace(model, **sizes)) < count_parameters(model):  # type: ignore[arg-type]
-            options.append(option)
-    return options
+        if count_parameters(narrower := replace(model, **sizes)) < count_parameters(model):  # type: ignore[arg-type]
+            return narrower
+    return None
 
 
 def _at_most(limit: int, size: int, block: int, degree: int) -> int:

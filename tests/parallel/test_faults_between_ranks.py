@@ -1,0 +1,150 @@
+"""Faults that other trainers shipped where ranks meet. The reference is the whole model under plain autograd."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dropless.models.build import build_model
+from dropless.parallel import Execution, Layout, Microbatch, ParallelModel
+from tests.parallel.jobs import MODELS, assert_matches_one_process, compare_on_ranks, tiny_job
+from tests.parallel.ranks import run_ranks
+
+CONFIG = MODELS["mixtral"]
+TENSOR, EXPERT, STAGES = Layout(tensor=2), Layout(shard=2, expert=2), Layout(pipeline=2)
+
+
+@functools.cache
+def compared(layout):
+    comparison = compare_on_ranks(tiny_job("mixtral", layout, seq_len=15))
+    return [*comparison.totals, *comparison.tensors]
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        pytest.param(EXPERT, "experts.gate_up", id="expert gradients are not too large by the expert degree"),
+        pytest.param(TENSOR, "router.weight", id="the router's gradient is summed over tensor ranks"),
+        pytest.param(TENSOR, "experts.down", id="tensor without expert parallelism loses no reduction"),
+        pytest.param(EXPERT, "gradient norm", id="the norm includes every rank's experts"),
+        pytest.param(STAGES, "gradient norm", id="the norm spans the pipeline"),
+        pytest.param(EXPERT, ": loss", id="the loss is a mean over predicted tokens, not over ranks"),
+        pytest.param(STAGES, "embedding.weight", id="a pipeline does not rescale the sums it holds"),
+        pytest.param(TENSOR, "miscounted tokens", id="counts are summed over tensor ranks, without padding"),
+        pytest.param(TENSOR, "selection_bias", id="validation and padding do not move the bias"),
+        pytest.param(TENSOR, "balancing losses", id="the balancing losses do not depend on the layout"),
+    ],
+)
+def test_as_in_one_process(layout, name):
+    rows = [row for row in compared(layout) if row.name.endswith(name)]
+    assert rows
+    assert all(row.error <= 1e-4 for row in rows), rows
+
+
+@pytest.mark.parametrize(("tied", "chunks"), [(False, 1), (False, 4), (True, 1), (True, 4)])
+def test_the_chunked_loss_gives_the_same_gradients_under_sharding(tied, chunks):
+    model = replace(CONFIG, n_layers=1, tie_embeddings=tied)
+    layout = Layout(shard=2, tensor=2, expert=2)
+    assert_matches_one_process(model, layout, loss_chunks=chunks, accumulation=1, validation=False)
+
+
+def started(config, layout, **execution):
+    model = ParallelModel(config, layout, "cpu", Execution(**execution))
+    model.initialize(3)
+    return model
+
+
+def initial_shards(config, layout):
+    model = started(config, layout)
+    return [(shard.name, shard.pieces, shard.master.clone()) for shard in (*model.shards, *model.buffers)]
+
+
+def test_ranks_start_from_their_own_part_of_one_model_and_each_element_has_one_owner():
+    config = replace(CONFIG, n_kv_heads=1, tie_embeddings=True)
+    whole = build_model(config, seed=3).state_dict()
+    owners = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}
+    for shards in run_ranks(4, initial_shards, config, Layout(tensor=2, pipeline=2, expert=2)):
+        for name, pieces, master in shards:
+            for piece in pieces:
+                assert torch.equal(master[piece.local], whole[name][piece.whole])
+                owners[name][piece.whole] += piece.primary
+    assert all((count == 1).all() for count in owners.values())
+    assert len(whole["layers.0.moe.experts.down"].unique(dim=0)) == config.num_experts
+
+
+def text(sequences):
+    tokens = torch.randint(CONFIG.vocab_size, (sequences, 13), generator=torch.Generator().manual_seed(0))
+    return Microbatch(tokens[:, :-1], tokens[:, 1:])
+
+
+def validate(layout, rows_by_data_rank):
+    model = started(CONFIG, layout)
+    loss, count = model.evaluate(text(6).rows(*rows) for rows in rows_by_data_rank[model.data_rank])
+    return loss, count, sum(layer.tokens_per_expert.sum() for layer in model.update_balance().values())
+
+
+@pytest.mark.parametrize("rows", [([(0, 2), (2, 3), (3, 5)], [(5, 6)]), ([], [(0, 6)])], ids=["fewer", "none"])
+def test_validation_ends_when_ranks_have_unequal_batches(rows):
+    expected = build_model(CONFIG, seed=3)(*text(6)[:2]).detach()
+    for loss, count, tallied in run_ranks(4, validate, Layout(shard=2, pipeline=2, expert=2), rows):
+        assert_close(loss, expected)
+        assert (count, tallied) == (6 * 12, 0)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts[str(op).split(".")[1]] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def recomputed_step(execution):
+    model = started(CONFIG, Layout(tensor=2, expert=2), **execution)
+    with Calls() as calls:
+        model.forward_backward([text(2)])
+    return calls.counts, [int(layer.tokens_per_expert.sum()) for layer in model.update_balance().values()]
+
+
+@pytest.mark.parametrize(
+    ("execution", "expert_calls", "dispatches"),
+    [
+        ({"checkpointing": "none"}, 2, 6),
+        ({"checkpointing": "selective", "selective_option": "2"}, 3, 8),
+        ({"checkpointing": "selective", "selective_option": "op"}, 4, 6),
+        ({"checkpointing": "full"}, 4, 10),
+    ],
+)
+def test_recomputation_neither_routes_nor_counts_again(execution, expert_calls, dispatches):
+    for calls, counted in run_ranks(2, recomputed_step, execution):
+        assert (calls["choose_experts"], calls["plan_dispatch"]) == (2, 2)
+        assert (calls["experts"], calls["dispatch"]) == (expert_calls, dispatches)
+        assert counted == [2 * 12 * CONFIG.top_k] * 2
+
+
+def casts_and_sums(layout):
+    model = started(CONFIG, layout, dtype=torch.bfloat16)
+    handed_to_autograd = []
+    for name, parameter in model.module.named_parameters():
+        parameter.register_hook(lambda grad, name=name: None if grad is None else handed_to_autograd.append(name))
+    model.forward_backward([text(2)])
+    dist.barrier()
+    kept = [shard for shard in model.shards if shard.compute is not None]
+    assert all(shard.compute.data_ptr() == model.module.get_parameter(shard.name).data_ptr() for shard in kept)
+    assert all(shard.gradient.dtype == torch.float32 and shard.gradient.any() for shard in model.shards)
+    return {shard.name for shard in kept}, set(handed_to_autograd)
+
+
+def test_weights_that_fsdp_does_not_own_keep_their_copy_and_their_sum():
+    kept, through_autograd = run_ranks(2, casts_and_sums, Layout(replicate=2))[0]
+    experts = {name for name in kept if ".experts." in name}
+    assert len(experts) == 4
+    assert kept - through_autograd == experts | {"embedding.weight", "output.weight"}
+    assert run_ranks(2, casts_and_sums, EXPERT)[0] == (experts, set())
