@@ -51,6 +51,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert read_toml(written(tmp_path, TEXT.replace("\n", newline).encode(encoding))) == VALUES
 
 
+def test_no_break_spaces_count_as_spaces_outside_strings(tmp_path):
+    pasted = '\xa0\xa0description\xa0=\xa0"a\xa0b"\n'
+    assert read_toml(written(tmp_path, pasted)) == {"description": "a\xa0b"}
+
+
 def test_a_legacy_encoding_is_harmless_in_a_comment_and_refused_in_a_value(tmp_path):
     assert read_toml(written(tmp_path, TEXT.replace("café", "tea").encode("cp1252")))["training.steps"] == 7
     with pytest.raises(DroplessError, match="line 3: the text is not UTF-8"):

@@ -129,6 +129,8 @@ def _decode(raw: bytes, path: Path) -> str:
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
+    if '"""' not in text and "'''" not in text:  # a web page gives no-break spaces; those in strings are meant
+        text = re.sub(f"({_STRING_OR_COMMENT.pattern})|\xa0", lambda part: part[1] or " ", text)
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         # A legacy encoding is harmless in a comment. Elsewhere we would have to guess at a name.

@@ -87,7 +87,7 @@ def model_config(config: Config) -> ModelConfig:
         if (named.name, named.flavor) != (Model.name, Model.flavor):
             notice(f"model.from_pretrained gives the architecture, in place of {named.name} {named.flavor}.")
     chosen = {"attention_mask": named.attention_mask} | dataclasses.asdict(config.balance)
-    changes = {name: value for name, value in chosen.items() if value is not None}
+    changes: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     return dataclasses.replace(base, **changes, **named.overrides)
 
 

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from dropless.messages import DroplessError, logger, notice
+from dropless.train.agreement import store_of_this_attempt
 from dropless.train.signals import STOP_SIGNALS
 
 MAX_LOCAL_RANKS = 256
@@ -29,6 +30,7 @@ MAX_LOCAL_RANKS = 256
 # Names a folder that the ranks of one `--nproc` share: they meet through a file in it, and leave a failure there.
 _FOLDER_VARIABLE = "DROPLESS_LAUNCH_FOLDER"
 _FAILURE = "failure"
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def launched_world_size() -> int | None:
@@ -63,10 +65,7 @@ def joined_ranks(timeout_seconds: int) -> Iterator[None]:
         store.set_timeout(timeout)
     else:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store across restarts, with the dead ranks' addresses in it. Nodes count restarts
-        # separately, so only on one node is the count a name that all ranks agree on.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if local_ranks == world_size else ""
-        store = dist.PrefixStore(f"dropless{attempt}", store)
+        store = store_of_this_attempt(store, rank, world_size)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     yield
@@ -90,6 +89,8 @@ def start_ranks(count: int, work: Callable[[], int]) -> int:
                 if process.is_alive():
                     process.kill()
                     process.join()
+            if sys.stdout.isatty():
+                print(_SHOW_CURSOR, end="", flush=True)  # a killed rank's progress bar leaves it hidden
 
 
 @contextlib.contextmanager
@@ -185,7 +186,7 @@ def _end_with_launcher(launcher: int) -> None:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(ranks: list[BaseProcess]) -> Iterator[None]:
+def _forwarding_signals(ranks: Sequence[BaseProcess]) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
         for process in ranks:
             with contextlib.suppress(ProcessLookupError):
@@ -200,12 +201,12 @@ def _forwarding_signals(ranks: list[BaseProcess]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _watch(ranks: list[BaseProcess], failure: Path) -> int:
+def _watch(ranks: Sequence[BaseProcess], failure: Path) -> int:
     running = {process.sentinel: rank for rank, process in enumerate(ranks)}
     status = 0
     while running:
         ended = multiprocessing.connection.wait(list(running))
-        for rank in [running.pop(sentinel) for sentinel in ended]:  # type: ignore[call-overload]
+        for rank in [running.pop(sentinel) for sentinel in list(running) if sentinel in ended]:
             ranks[rank].join()
             code = ranks[rank].exitcode or 0
             if code < 0:  # whatever the others report follows from this

@@ -13,7 +13,7 @@ _BLOCK = 1024  # 4 a thread: with more, the 16-bit store takes another layout an
 
 
 @triton.jit
-def _adamw_kernel(
+def _adamw_kernel(  # type: ignore[no-untyped-def]
     master_ptr, gradient_ptr, mean_ptr, square_ptr, copy_ptr, coefficients_ptr,
     size, eps, weight_decay, l2_penalty,
     WRITE_COPY: tl.constexpr, BLOCK: tl.constexpr,
