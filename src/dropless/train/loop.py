@@ -40,7 +40,7 @@ class Loop:
         config = self.job.config
         steps, folder = config.training.steps, Path(config.job.dump_folder)
         with (
-            _collecting_garbage(config.training.gc_freq, progress.step) as collect_garbage,
+            _collecting_garbage(config.training.gc_freq, progress.step, self.log) as collect_garbage,
             profiled(config.profiling, folder, self.model.device, rank(), progress.step) as end_profiled_step,
             self.console.progress(progress.step, steps),
         ):
@@ -98,13 +98,14 @@ class Loop:
 
 
 @contextlib.contextmanager
-def _collecting_garbage(every: int, resumed_step: int) -> Iterator[Callable[[int], None]]:
+def _collecting_garbage(every: int, resumed_step: int, log: StepLog) -> Iterator[Callable[[int], None]]:
     """Left to itself Python would pause each rank at another moment, and all the others would wait each time."""
 
     def collect(step: int) -> None:
         if step == resumed_step + 1:
-            gc.collect()
-            gc.freeze()  # the modules and the compiled code, which later collections need not walk through
+            with log.untimed():  # part of starting up
+                gc.collect()
+                gc.freeze()  # the modules and the compiled code, which later collections need not walk through
         elif step % every == 0:
             gc.collect()
 
