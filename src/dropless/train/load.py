@@ -1,5 +1,6 @@
 """Load a whole model into this process, from a run or from Hugging Face's format."""
 
+import dataclasses
 from pathlib import Path
 
 import torch
@@ -17,14 +18,15 @@ def load_model(
 ) -> Transformer:
     """The model of a Hugging Face folder or hub name, of a checkpoint, or of a run's newest sound checkpoint.
 
-    `model(tokens[B, S])` gives the logits. It is on the CPU and in float32 unless `device` and `dtype` say otherwise.
+    `model(tokens[B, S])` gives the logits. It is in evaluation mode, and by default in float32 on the CPU.
     """
     device, dtype = "cpu" if device is None else device, dtype or torch.float32
     if run := _as_run(path):
         source = open_weights(run)
-        return model_from(source.model_config(), source.read, device, dtype)
+        return model_from(source.model_config(), source.read, device, dtype).eval()
     pretrained = Pretrained(path)
-    return model_from(pretrained.config, pretrained.read, device, dtype)
+    # The auxiliary loss there is the trainer's default. In someone else's loop it would change the gradients unseen.
+    return model_from(dataclasses.replace(pretrained.config, aux_loss=0.0), pretrained.read, device, dtype).eval()
 
 
 def tokenizer_source(path: str | Path) -> str:

@@ -29,6 +29,14 @@ def test_transformers_gives_the_runs_logits_from_its_export(jobs, tmp_path, layo
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("é a").input_ids == list("é a".encode())
 
 
+def test_a_loaded_model_adds_no_balancing_loss_to_the_users_gradients(jobs, tmp_path):
+    run, _ = jobs.unbroken(WITHOUT_BIAS)
+    export(run, tmp_path / "out")
+    for model in (dropless.load_model(run), dropless.load_model(tmp_path / "out").train()):
+        (0 * model(TOKENS).sum()).backward()
+        assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
 def test_a_run_loads_with_its_weights_and_selection_bias(jobs):
     run, _ = jobs.unbroken()
     stored = {name.removeprefix("model/"): value for name, value in final_state(run).items() if "optimizer" not in name}

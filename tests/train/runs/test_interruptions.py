@@ -1,12 +1,17 @@
+import contextlib
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
+from dropless.train.agreement import store_of_this_attempt
 from dropless.train.lock import hold_run_folder
 from dropless.train.signals import StopSignals
 from tests.train.checkpoint.toy_state import contents
@@ -75,32 +80,43 @@ def test_only_a_later_second_ctrl_c_interrupts(monkeypatch):
 
 
 KILLS_A_RANK_ONCE = """
-import os, signal, sys
+import os, pathlib, signal, sys
 from dropless import cli
 from tests.train.runs.job_server import watch
 from tests.train.runs.jobs import fault
 
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+armed = pathlib.Path(__file__).with_suffix(".armed")
+if os.environ["RANK"] == "1" and not armed.exists():
+    armed.touch()
     watch("/nowhere", [fault("step", 5, signal.SIGKILL, rank=1)], os.open(os.devnull, os.O_WRONLY))
 cli.main(["train", *sys.argv[1:]])
 """
 
 
-def test_torchrun_restarts_a_job_whose_rank_was_killed(jobs, tmp_path, pytestconfig):
-    script, folder = tmp_path / "job.py", tmp_path / "run"
+def test_torchrun_restarts_a_job_on_two_nodes_whose_rank_was_killed(jobs, tmp_path, pytestconfig):
+    script, folder, log = tmp_path / "job.py", tmp_path / "run", tmp_path / "log"
     script.write_text(KILLS_A_RANK_ONCE)
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1"
-    result = subprocess.run(
-        [sys.executable, *torchrun.split(), script, *jobs.arguments(folder, "--ep 2")],
-        env=jobs.environment | {"PYTHONPATH": str(pytestconfig.rootpath)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=400,
-    )
-    assert result.returncode == 0, result.stdout
-    assert f"Loaded {folder}/checkpoint/step-" in result.stdout
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        endpoint = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{unused.getsockname()[1]} --local-addr 127.0.0.1"
+    torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 1 {endpoint}"
+    command = [sys.executable, *torchrun.split(), script, *jobs.arguments(folder, "--ep 2")]
+    environment = jobs.environment | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    with log.open("a") as output, contextlib.ExitStack() as running:
+        nodes = [subprocess.Popen(command, env=environment, stdout=output, stderr=output) for _ in range(2)]
+        for node in nodes:
+            running.callback(node.terminate)
+        assert [node.wait(300) for node in nodes] == [0, 0], log.read_text()
+    assert f"Loaded {folder}/checkpoint/step-" in log.read_text()
     assert_same_run(folder, jobs.unbroken(TWO_RANKS)[0])
+
+
+def test_each_attempt_gets_an_empty_store_whatever_the_last_one_left():
+    store = dist.HashStore()
+    store.add("dropless/tickets", 1)  # a rank that died while it waited
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as pool:
+            views = list(pool.map(lambda rank: store_of_this_attempt(store, rank, 3), [2, 1, 0]))
+        assert [view.add("arrived", 1) for view in views] == [1, 2, 3]
 
 
 def test_one_ranks_full_disk_stops_all_and_the_earlier_checkpoint_resumes(jobs, tmp_path):
