@@ -112,6 +112,7 @@ def _native(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tenso
         _for_torch(q, 128 if in_blocks else 16) for q in (a, b)
     )
     layout = F.SwizzleType.SWIZZLE_32_4_4 if a.scaling == "1x32" else None
+    widest = torch.bfloat16 if a.scaling == "row" else torch.float32  # that every GPU writes
     product = F.scaled_mm(
         left,
         right.T,
@@ -121,7 +122,7 @@ def _native(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tenso
         right_kind,
         swizzle_a=layout,
         swizzle_b=layout,
-        output_dtype=dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        output_dtype=dtype if dtype in (torch.bfloat16, torch.float16) else widest,
         use_fast_accum=fast and not in_blocks,
     )
     return product[:height, :width].to(dtype).contiguous()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dropless.kernels.backend import backend_for
 from dropless.kernels.float8.casts import quantize
+from dropless.kernels.float8.dense import announce_emulation
 from dropless.kernels.float8.formats import BLOCKS, E4M3, Quantized, gradient_type
 from dropless.kernels.interface import Form, Routes
 
@@ -16,12 +17,14 @@ def project_up(
     x: Quantized, gate_up: Quantized, routes: Routes, form: Form, scaling: str, dtype: torch.dtype
 ) -> tuple[Tensor, Quantized]:
     """H, and the cast of the weighted activation A."""
+    announce_emulation("Experts", x.data.device)
     tokens = x.dequantize(dtype)
     h, a = backend_for(tokens).project_up(tokens, gate_up.dequantize(dtype), routes, form)
     return h, quantize_rows(a, routes, scaling, E4M3)
 
 
 def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: torch.dtype) -> Tensor:
+    announce_emulation("Experts", rows.data.device)
     left = rows.dequantize(dtype)
     return backend_for(left).multiply_rows(left, matrices.dequantize(dtype).mT, routes)
 

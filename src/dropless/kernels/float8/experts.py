@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from dropless.kernels import experts as plain
-from dropless.kernels.backend import backend_for
+from dropless.kernels.backend import backend_for, backend_name
 from dropless.kernels.float8 import emulated
 from dropless.kernels.float8.casts import quantize, quantize_both_ways
-from dropless.kernels.float8.dense import announce_emulation
 from dropless.kernels.float8.formats import Quantized, gradient_type, scale_shape
 from dropless.kernels.interface import Routes
 from dropless.kernels.operator import operator
@@ -34,8 +33,11 @@ def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) 
     return [part for cast in casts for part in cast[:2]]
 
 
-def _products(like: Tensor, down: Tensor, scalings: Scalings, routes: Routes) -> ModuleType:
-    announce_emulation("Experts", like.device)
+def _products(like: Tensor) -> ModuleType:
+    if backend_name(like) == "hopper" and like.dtype in (torch.bfloat16, torch.float16):
+        from dropless.kernels.hopper import float8
+
+        return float8
     return emulated
 
 
@@ -65,7 +67,7 @@ def experts_in_8_bits(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """As `experts`, with what `cast_weights` returned and the `Scalings`."""
     routes = plain.sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
-    products = _products(x, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), routes)
+    products = _products(x)
     first, second = (Quantized(casts[i].contiguous(), casts[i + 1].contiguous(), weights_scaling) for i in (0, 4))
     form = plain.form_of(gate_up, down, activation, weight_before)
     h, a = products.project_up(quantize(x, tokens_scaling), first, routes, form, rows_scaling, x.dtype)
@@ -98,7 +100,7 @@ def experts_down_backward_in_8_bits(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of H, of the router weights and of `down`, then the values and scales of the first."""
     pairs, dy = Routes(*routes), dy.contiguous()
-    products = _products(dy, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), pairs)
+    products = _products(dy)
     dh, dh_cast, a, dweights = products.project_back(
         quantize(dy, tokens_scaling, gradient_type(tokens_scaling)),
         _transposed(down, cast, weights_scaling),
@@ -119,17 +121,15 @@ def experts_up_backward_in_8_bits(
     want_x: bool,
     want_gate_up: bool,
     gate_up_sum: Tensor | None,
-    down: Tensor,
     dh_cast: list[Tensor],
     cast: list[Tensor],
-    tokens_scaling: str,
     rows_scaling: str,
     weights_scaling: str,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of `gate_up`."""
     pairs, rows = Routes(*routes), None
     if want_x:
-        products = _products(x, down, Scalings(tokens_scaling, rows_scaling, weights_scaling), pairs)
+        products = _products(x)
         left = Quantized(dh_cast[0], dh_cast[1], rows_scaling)
         rows = products.multiply_rows(left, _transposed(gate_up, cast, weights_scaling), pairs, x.dtype)
     return plain.up_gradients(rows, dh, gate_up, x, pairs, want_gate_up, gate_up_sum)
@@ -153,7 +153,7 @@ def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple:
     )
     del h, rest, second
     dx, dgate_up = experts_up_backward_in_8_bits(
-        dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum, down, dh_cast, first, *ctx.scalings
+        dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum, dh_cast, first, *ctx.scalings[1:]
     )
     return plain.wanted_gradients(ctx, dx, dgate_up, ddown, dweights) + unused
 

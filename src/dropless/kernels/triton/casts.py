@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dropless.kernels.float8.formats import BLOCKS, HEADROOM, SAMPLE_STEP
 
-_TILE = 128
+_TILE = (64, 64, 4)  # rows, columns and warps; small enough that many programs share a multiprocessor
 _LONGEST_ROW = 16384  # that a program holds whole
 
 
@@ -33,14 +33,27 @@ def _multiplier(magnitude, LIMIT: tl.constexpr, EXACT: tl.constexpr):
 
 
 @triton.jit
-def _write(
-    tile, magnitude, data, scales, matrix, row, column, height, width,
+def _inverse(multiplier, EXACT: tl.constexpr):
+    if EXACT:
+        scale = tl.div_rn(1.0, multiplier)
+    else:
+        scale = ((254 << 23) - multiplier.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+        scale = tl.where(multiplier == multiplier, scale, float("nan"))
+    return scale
+
+
+@triton.jit
+def _scaled(
+    tile, magnitude, scales, matrix, row, column, height, width,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """A scale covers ROWS by COLUMNS. For 0, the whole axis, `magnitude` is given unless the tile spans it."""
+    """Writes the tile's scales, and returns its values over them.
+
+    A scale covers ROWS by COLUMNS. For 0, the whole axis, `magnitude` is given unless the tile spans it.
+    """
     TALL: tl.constexpr = tile.shape[0]
     WIDE: tl.constexpr = tile.shape[1]
-    rows, columns = row + tl.arange(0, TALL)[:, None], column + tl.arange(0, WIDE)[None, :]
+    rows = row + tl.arange(0, TALL)[:, None]
     line = matrix * height + rows
     values = tile.to(tl.float32)
     if ROWS == 1 and COLUMNS > 0 and COLUMNS < WIDE:
@@ -48,13 +61,13 @@ def _write(
         multiplier = _multiplier(tl.max(_magnitude(blocks), 2), LIMIT, EXACT)
         values = tl.reshape(blocks * multiplier[:, :, None], TALL, WIDE)
         block, count = column // COLUMNS + tl.arange(0, WIDE // COLUMNS)[None, :], tl.cdiv(width, COLUMNS)
-        tl.store(scales + line * count + block, tl.div_rn(1.0, multiplier), (rows < height) & (block < count))
+        tl.store(scales + line * count + block, _inverse(multiplier, EXACT), (rows < height) & (block < count))
     else:
         if magnitude is None:
             magnitude = tl.max(_magnitude(values), 1, keep_dims=True) if ROWS == 1 else tl.max(_magnitude(values))
         multiplier = _multiplier(magnitude, LIMIT, EXACT)
         values *= multiplier
-        scale = tl.div_rn(1.0, multiplier)
+        scale = _inverse(multiplier, EXACT)
         if ROWS == 0:
             tl.store(scales + matrix, scale, (row == 0) & (column == 0))
         elif COLUMNS == 0:
@@ -64,26 +77,49 @@ def _write(
         else:
             down = matrix * tl.cdiv(height, TALL) + row // TALL
             tl.store(scales + down * tl.cdiv(width, WIDE) + column // WIDE, scale)
-    # The conversion saturates.
-    tl.store(data + line * width + columns, values.to(data.dtype.element_ty), (rows < height) & (columns < width))
+    return values
+
+
+@triton.jit
+def _store(values, data, matrix, row, column, height, width):
+    """The conversion saturates."""
+    rows, columns = row + tl.arange(0, values.shape[0])[:, None], column + tl.arange(0, values.shape[1])[None, :]
+    at = data + (matrix * height + rows) * width + columns
+    tl.store(at, values.to(data.dtype.element_ty), (rows < height) & (columns < width))
+
+
+@triton.jit
+def _write(
+    tile, given, given_t, data, scales, data_t, scales_t, matrix, row, column, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    if data is not None:
+        values = _scaled(tile, given, scales, matrix, row, column, height, width, ROWS, COLUMNS, LIMIT, EXACT)
+        _store(values, data, matrix, row, column, height, width)
+    if data_t is not None:
+        values_t = _scaled(
+            tl.trans(tile), given_t, scales_t, matrix, column, row, width, height, ROWS, COLUMNS, LIMIT, EXACT
+        )
+        _store(values_t, data_t, matrix, column, row, width, height)
 
 
 @triton.jit
 def _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL: tl.constexpr, WIDE: tl.constexpr):
     across = tl.cdiv(width, WIDE)
-    row, column = (number // across).to(tl.int64) * TALL, (number % across).to(tl.int64) * WIDE
+    row, column = number // across * TALL, number % across * WIDE
     rows, columns = row + tl.arange(0, TALL)[:, None], column + tl.arange(0, WIDE)[None, :]
-    at = x + matrix * matrix_step + rows * row_step + columns * column_step
+    at = x + matrix * matrix_step + rows.to(tl.int64) * row_step + columns.to(tl.int64) * column_step
     return tl.load(at, (rows < height) & (columns < width), other=0.0), row, column
 
 
 @triton.jit
 def _given(largest, matrix, row, height, ROWS: tl.constexpr, TALL: tl.constexpr, FACTOR: tl.constexpr):
     if ROWS == 0:
-        return _magnitude(tl.load(largest + matrix).to(tl.float32) * FACTOR)
-    else:  # noqa: RET505 (Triton would compile what follows a return)
+        magnitude = _magnitude(tl.load(largest + matrix).to(tl.float32) * FACTOR)
+    else:
         rows = row + tl.arange(0, TALL)[:, None]
-        return _magnitude(tl.load(largest + matrix * height + rows, rows < height, other=0.0))
+        magnitude = _magnitude(tl.load(largest + matrix * height + rows, rows < height, other=0.0))
+    return magnitude
 
 
 @triton.jit
@@ -95,36 +131,30 @@ def _cast_tiles(
     tiles = tl.cdiv(height, TALL) * tl.cdiv(width, WIDE)
     matrix, number = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     tile, row, column = _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL, WIDE)
-    if data is not None:
-        given = None if largest is None else _given(largest, matrix, row, height, ROWS, TALL, FACTOR)
-        _write(tile, given, data, scales, matrix, row, column, height, width, ROWS, COLUMNS, LIMIT, EXACT)
-    if data_t is not None:
-        given_t = None if largest_t is None else _given(largest_t, matrix, column, width, ROWS, WIDE, FACTOR)
-        _write(
-            tl.trans(tile), given_t, data_t, scales_t, matrix, column, row, width, height, ROWS, COLUMNS, LIMIT, EXACT
-        )
+    given = None if largest is None else _given(largest, matrix, row, height, ROWS, TALL, FACTOR)
+    given_t = None if largest_t is None else _given(largest_t, matrix, column, width, ROWS, WIDE, FACTOR)
     if seen is not None:
-        tl.atomic_max(seen + matrix, tl.max(_magnitude(tile)), sem="relaxed")
+        true = tl.max(_magnitude(tile))
+        fits = true.to(tl.float32, bitcast=True) * _multiplier(given, LIMIT, False) <= LIMIT
+        tl.atomic_max(seen + matrix, true, ~fits, sem="relaxed")
+    _write(
+        tile, given, given_t, data, scales, data_t, scales_t, matrix, row, column, height, width, ROWS, COLUMNS, LIMIT,
+        EXACT,
+    )  # fmt: skip
 
 
 @triton.jit
 def _cast_misfits_again(
-    x, largest, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
-    LIMIT: tl.constexpr, FACTOR: tl.constexpr, TILE: tl.constexpr,
+    x, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
+    LIMIT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Does nothing unless a matrix has outgrown the scale that its sample gave it."""
+    """`seen` is zero, unless a matrix has outgrown the scale that its sample gave it: then its largest magnitude."""
     matrix = tl.program_id(0).to(tl.int64)
     true = tl.load(seen + matrix)
-    guessed = _multiplier(_given(largest, matrix, 0, height, 0, TILE, FACTOR), LIMIT, False)
-    tiles = tl.where(
-        true.to(tl.float32, bitcast=True) * guessed <= LIMIT, 0, tl.cdiv(height, TILE) * tl.cdiv(width, TILE)
-    )
+    tiles = tl.where(true == 0, 0, tl.cdiv(height, TILE) * tl.cdiv(width, TILE))
     for number in range(tl.program_id(1), tiles, tl.num_programs(1)):
         tile, row, column = _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TILE, TILE)
-        if data is not None:
-            _write(tile, true, data, scales, matrix, row, column, height, width, 0, 0, LIMIT, False)
-        if data_t is not None:
-            _write(tl.trans(tile), true, data_t, scales_t, matrix, column, row, width, height, 0, 0, LIMIT, False)
+        _write(tile, true, true, data, scales, data_t, scales_t, matrix, row, column, height, width, 0, 0, LIMIT, False)
 
 
 def cast_into(
@@ -133,13 +163,17 @@ def cast_into(
     """Fill the (values, scales) of `x` and of `x.mT`, where given."""
     x = x.reshape(-1, *x.shape[-2:])
     count, height, width = x.shape
-    largest_t, seen, tall, wide = largest, None, _TILE, _TILE
-    if scaling == "sampled":
+    largest_t, seen, (tall, wide, warps) = largest, None, _TILE
+    if scaling == "1x128" and transposed is None:
+        tall, wide, warps = 32, 128, 4
+    elif BLOCKS[scaling][1] == 128:
+        tall, wide, warps = 128, 128, 16
+    elif scaling == "sampled":
         largest = largest_t = torch.linalg.vector_norm(x[:, ::SAMPLE_STEP], torch.inf, (1, 2))
         seen = x.new_zeros(count, dtype=torch.int32)
     elif scaling == "row" and transposed is None and width <= _LONGEST_ROW:
         wide = triton.next_power_of_2(width)
-        tall = max(1, 8192 // wide)
+        tall, warps = max(1, 4096 // wide), max(4, wide // 1024)
     elif scaling == "row":
         largest = torch.linalg.vector_norm(x, torch.inf, 2).contiguous() if plain else None
         largest_t = torch.linalg.vector_norm(x, torch.inf, 1).contiguous() if transposed else None
@@ -150,9 +184,9 @@ def cast_into(
     tiles = triton.cdiv(height, tall) * triton.cdiv(width, wide)
     _cast_tiles[(count * tiles,)](
         x, largest, largest_t, seen, *results, height, width, *x.stride(), *BLOCKS[scaling], limit,
-        scaling == "tensor", factor, tall, wide, num_warps=8,
+        scaling == "tensor", factor, tall, wide, num_warps=warps,
     )  # fmt: skip
     if seen is not None:
-        _cast_misfits_again[count, min(tiles, triton.cdiv(1024, count))](
-            x, largest, seen, *results, height, width, *x.stride(), limit, factor, _TILE, num_warps=8
+        _cast_misfits_again[count, min(tiles, triton.cdiv(2048, count))](
+            x, seen, *results, height, width, *x.stride(), limit, 64
         )
