@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+SIZE_CHECK_OP = "aten._assert_scalar.default"  # what the compiler inserts after a size that depends on the data
+
 
 def group_named(name: str) -> "torch.distributed.ProcessGroup":
     """The process group whose `group_name` this is."""

@@ -10,11 +10,14 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from dropless.models.positions import AttentionInputs
 from dropless.models.transformer import Block
 from dropless.parallel.execution import Execution
+from dropless.torch_private import SIZE_CHECK_OP
 
 BlockRunner = Callable[[Block, Tensor, AttentionInputs], Tensor]
 
 # Never recomputed: a second choice could break a tie the other way, and a second plan would stall the host again.
 _ROUTING = {"dropless.choose_experts.default", "dropless.replay_choice.default", "dropless.plan_dispatch.default"}
+# Nor are the compiler's checks of the dispatch sizes, whose conditions inductor cannot take as inputs in torch 2.11.
+_ALWAYS_KEPT = _ROUTING | {SIZE_CHECK_OP}
 _COMMUNICATION = {"dropless.reduce_scatter.default", "dropless.dispatch.default", "dropless.combine.default"}
 
 
@@ -51,13 +54,13 @@ def _costly_contexts() -> Any:
         name = str(op)
         narrowing = name == "aten.mm.default" and args[1].shape[1] <= args[1].shape[0]
         narrowing |= name == "dropless.scaled_product.default" and args[1].shape[0] <= args[1].shape[1]
-        return _keep(narrowing or "attention" in name or name in _COMMUNICATION or name in _ROUTING)
+        return _keep(narrowing or "attention" in name or name in _COMMUNICATION or name in _ALWAYS_KEPT)
 
     return create_selective_checkpoint_contexts(policy)
 
 
 def _routing_contexts() -> Any:
-    return create_selective_checkpoint_contexts(lambda ctx, op, *args, **kwargs: _keep(str(op) in _ROUTING))
+    return create_selective_checkpoint_contexts(lambda ctx, op, *args, **kwargs: _keep(str(op) in _ALWAYS_KEPT))
 
 
 def _keep(keep: bool) -> CheckpointPolicy:
