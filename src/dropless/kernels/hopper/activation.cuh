@@ -1,5 +1,6 @@
 // The epilogues that apply the activation and its gradient. A lane works on eight neighbouring columns of one row.
 #pragma once
+#include "cast.cuh"
 #include "store.cuh"
 
 enum { SILU, GELU, GELU_TANH, RELU };
@@ -54,9 +55,26 @@ INLINE void prefetch_weights(const Arguments& args, Tile tile) {
   if (8 * lane_index() < tile.rows) prefetch_line(args.weights + tile.first_row + 8 * lane_index());
 }
 
-// Writes H and A. With a gate, a staged half is 64 gate columns and then the same 64 of up.
+// A cast needs a row's 128 columns in one step. So a half is eight rows: their gates, and below those their ups.
+struct WholeRows : Part<128> {
+  static constexpr int STEPS = 4;
+  static INLINE WholeRows of(Tile tile, int warp) {
+    const auto part = Part<64>::of(tile, warp);
+    return {{part.first_row, part.rows, part.first_column}};
+  }
+  static INLINE int line(u32 step) { return 2 * (step % STEPS) + lane_index() / 16; }
+  INLINE u64 row(u32 step) const { return u32(first_row + 2 * step + lane_index() / 16); }
+  INLINE u32 column(u32) const { return first_column + byte() / 2; }
+  INLINE bool inside(u32 step) const { return int(2 * step + lane_index() / 16) < rows; }
+};
+
+// Writes H and A. With a gate, a staged half is 64 gate columns and then the same 64 of up, unless A is cast.
 struct Activate {
+#if CASTS
+  using Place = WholeRows;
+#else
   using Place = Part<GATED ? 64 : 128>;
+#endif
   static constexpr bool TRANSPOSED = false;
   static constexpr int STEPS = Place::STEPS;
   Place part;
@@ -73,21 +91,37 @@ struct Activate {
     return load_if(args.weights + part.row(step), wanted & part.inside(step));
   }
 
-  INLINE void run(const Arguments& args, u32 staging, u32 step, float weight) {
+  template <class Multiply>
+  INLINE void run(const Arguments& args, u32 staging, u32 step, float weight, Multiply multiply) {
+    multiply(0);
     const u32 at = staged<256>(staging, Place::line(step), Place::byte());
-    uint4 gates = load_shared(at), ups = GATED ? load_shared(at + 128) : uint4{}, results;
+    uint4 gates = load_shared(at), ups = GATED ? load_shared(at + (CASTS ? 8 * 256 : 128)) : uint4{}, results;
     const float before = WEIGHT_BEFORE ? weight : 1, after = WEIGHT_BEFORE && !GATED ? 1 : weight;
     UNROLL for (int i = 0; i < 4; ++i) {
+      if (i % 2 == 0) multiply(1 + i / 2);
       const float2 gate = unpack(word(gates, i)), up = GATED ? unpack(word(ups, i)) : float2{1, 1};
       word(results, i) = pack(activate(gate.x * before).x * up.x * after, activate(gate.y * before).x * up.y * after);
     }
+    multiply(3);
     const bool inside = part.inside(step);
     u16* h = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
     store_global_if(h, gates, inside);
     if (GATED) store_global_if(h + WIDTH, ups, inside);
-    store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+    if constexpr (CASTS) {
+      const float magnitude = largest_in_blocks(results, results).x;
+      store_cast(args, part.row(step) * WIDTH + part.column(step), results, magnitude, inside);
+    } else {
+      store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+    }
   }
 };
+
+// Pair 2 j + r is row r of a lane's two, in the j-th eight columns. Odd pairs are staged on the lower eight lines.
+template <>
+INLINE constexpr int pair_for<Activate>(int i) {
+  const int half = i / 32, eight = i % 32 / 2, is_up = i % 2;
+  return CASTS ? 2 * (eight / 8 * 16 + is_up * 8 + eight % 8) + half : i;
+}
 
 // The staged strip is the gradient of the unweighted A. Writes the gradient of H, A again, and for each 128
 // columns a part of the router weight's gradient.
@@ -137,10 +171,12 @@ struct ActivateBackward {
     return {WEIGHT_BEFORE ? dgate * weight : dgate, dup * weight, f.x * factor};
   }
 
-  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched& fetched) {
+  template <class Multiply>
+  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched& fetched, Multiply multiply) {
     uint4 das = load_shared(staged<256>(staging, Place::line(step), Place::byte())), dgates, dups, results;
     float dweight = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
+      if (i < 3) multiply(i);
       const float2 da = unpack(word(das, i)), gate = unpack(word(fetched.gates, i));
       const float2 up = GATED ? unpack(word(fetched.ups, i)) : float2{1, 1};
       const float3 low = differentiate(da.x, gate.x, up.x, fetched.weight, dweight);
@@ -149,6 +185,7 @@ struct ActivateBackward {
       word(dups, i) = pack(low.y, high.y);
       word(results, i) = pack(low.z, high.z);
     }
+    multiply(3);
     const bool inside = part.inside(step);
     if (!inside) dweight = 0;
     UNROLL for (int apart = 8; apart; apart /= 2) dweight += __shfl_xor_sync(~0u, dweight, apart);
@@ -156,6 +193,11 @@ struct ActivateBackward {
     store_global_if(dh, dgates, inside);
     if (GATED) store_global_if(dh + WIDTH, dups, inside);
     store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+    if constexpr (CASTS) {
+      const float2 magnitudes = largest_in_blocks(dgates, dups);
+      store_cast(args, part.row(step) * H_WIDTH + part.column(step), dgates, magnitudes.x, inside);
+      store_cast(args, part.row(step) * H_WIDTH + part.column(step) + WIDTH, dups, magnitudes.y, inside);
+    }
     float* parts = args.dweight_parts + u64(part.first_column / 128u + step / STEPS) * args.num_rows;
     store_global_if(parts + part.row(step), dweight, inside && Place::byte() == 0);
   }

@@ -9,99 +9,90 @@ struct CombineArguments {
   const u16* values;
   const int* rows;
   u16* out;
-  int num_tokens;
+  u32 num_tokens;
   int period;  // stages of the product for each step
 };
 
-// A warp takes one token at a time, and a step adds 256 columns of up to four of its rows. A step spans two stages:
-// the first finds the rows and sends for them from DRAM, the second reads them from L2.
+// A warp takes one token at a time, and a step adds 256 columns of up to four of its rows. A step spans two stages,
+// so that nothing is used in the stage that asks for it: the first has the rows brought into L2 and adds the last
+// step's, the second loads them and finds the next step's.
 template <int PITCH, int CHOICES>
 struct Combine {
   static constexpr int BATCHES = ceil_div(CHOICES, 4), AT_ONCE = ceil_div(CHOICES, BATCHES);
   static constexpr int STEPS = BATCHES * ceil_div(PITCH, 256);  // for each token
-  u32 token, step = 0;
+
+  struct Place {
+    u32 token, step;
+    INLINE int column(int lane) const { return step / BATCHES * 256 + 8 * lane; }
+    INLINE bool inside(int lane) const { return PITCH % 256 == 0 || column(lane) < PITCH; }
+  };
+  Place place, loaded = {~0u, 0};  // of `rows`, and of `values`
   int stage = 0;
-  int own_row;  // lane i holds the step's i-th row
+  int rows[AT_ONCE];
+  uint4 values[AT_ONCE];
   float sums[8];
 
-  struct Fetched {
-    int row;
-    uint4 values[AT_ONCE];
-  };
+  INLINE Combine(const CombineArguments& args, int warp) : place{blockIdx.x * 8 + warp, 0} { find_rows(args); }
 
-  INLINE Combine(int warp) : token(blockIdx.x * 8 + warp) {}
+  INLINE bool busy(const CombineArguments& args) const { return min(place.token, loaded.token) < args.num_tokens; }
 
-  INLINE int first_column() const { return step / BATCHES * 256; }
-  INLINE int column() const { return first_column() + 8 * lane_index(); }
-  INLINE bool inside() const { return PITCH % 256 == 0 || column() < PITCH; }
-
-  INLINE Fetched fetch(const CombineArguments& args) const {
-    Fetched fetched;
-    const int choice = step % BATCHES * AT_ONCE + lane_index() % 4;
-    const bool busy = token < args.num_tokens;
-    fetched.row = -1;
-    if (busy && stage == 0 && lane_index() % 4 < AT_ONCE && choice < CHOICES) {
-      fetched.row = __ldg(args.rows + token * CHOICES + choice);
-    }
-    if (busy && stage == 1) {
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        const int row = __shfl_sync(~0u, own_row, i);
-        fetched.values[i] = row == INVALID_ROW ? uint4{~0u, ~0u, ~0u, ~0u} : uint4{};  // NaNs or zeros
-        load_once_if(fetched.values[i], row_of<PITCH>(args.values + column(), row), row >= 0 && inside());
-      }
-    }
-    return fetched;
-  }
-
-  INLINE void advance(const CombineArguments& args, Fetched& fetched, int period) {
-    if (token >= args.num_tokens) return;
-    if (stage == 0) {
-      own_row = fetched.row;
-      const int bytes = 2 * min(PITCH - first_column(), 256);
-      if (!LINE_PREFETCH && own_row >= 0 && lane_index() < 4) {
-        prefetch_bytes(row_of<PITCH>(args.values + first_column(), own_row), bytes);
-      }
-      if (LINE_PREFETCH && own_row >= 0 && lane_index() / 4 * 64 < bytes) {
-        prefetch_line(row_of<PITCH>(args.values + first_column(), own_row) + lane_index() / 4 * 32);
-      }
-    } else if (stage == 1) {
-      add(args, fetched);
+  INLINE void advance(const CombineArguments& args, int period) {
+    if (stage == 0 && busy(args)) {
+      int row = rows[0];
+      UNROLL for (int i = 1; i < AT_ONCE; ++i) row = lane_index() % 4 == i ? rows[i] : row;
+      const int lane = lane_index() & ~3;  // four lanes' columns make 64 bytes
+      if (row >= 0 && place.inside(lane)) prefetch_line(row_of<PITCH>(args.values + place.column(lane), row));
+      add(args);
+    } else if (stage == 1 && busy(args)) {
+      load(args);
     }
     if (++stage >= period) stage = 0;
   }
 
-  INLINE void add(const CombineArguments& args, Fetched& fetched) {
-    UNROLL for (int j = 0; j < 4; ++j) {
-      if (step % BATCHES == 0) sums[2 * j] = sums[2 * j + 1] = 0;
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        const float2 pair = unpack(word(fetched.values[i], j));
-        sums[2 * j] += pair.x;
-        sums[2 * j + 1] += pair.y;
-      }
-    }
-    if (step % BATCHES == BATCHES - 1) {
-      uint4 result;
-      UNROLL for (int j = 0; j < 4; ++j) word(result, j) = pack(sums[2 * j], sums[2 * j + 1]);
-      store_global_if(args.out + u64(token) * PITCH + column(), result, inside());
-    }
-    if (++step == STEPS) {
-      step = 0;
-      token += gridDim.x * 8;
+  INLINE void finish(const CombineArguments& args) {
+    if (stage > 1) stage = 0;
+    NO_UNROLL while (busy(args)) advance(args, 2);
+  }
+
+  INLINE void find_rows(const CombineArguments& args) {
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      const int choice = place.step % BATCHES * AT_ONCE + i;
+      const bool real = place.token < args.num_tokens && (CHOICES % AT_ONCE == 0 || choice < CHOICES);
+      rows[i] = real ? __ldg(args.rows + place.token * CHOICES + choice) : -1;
     }
   }
 
-  INLINE void finish(const CombineArguments& args) {
-    NO_UNROLL while (token < args.num_tokens) {
-      Fetched fetched = fetch(args);
-      advance(args, fetched, 2);
+  INLINE void load(const CombineArguments& args) {
+    const u16* column = args.values + place.column(lane_index());
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      values[i] = rows[i] == INVALID_ROW ? uint4{~0u, ~0u, ~0u, ~0u} : uint4{};  // NaNs or zeros
+      load_once_if(values[i], row_of<PITCH>(column, rows[i]), rows[i] >= 0 && place.inside(lane_index()));
     }
+    loaded = place;
+    place = place.step + 1 < STEPS ? Place{place.token, place.step + 1} : Place{place.token + gridDim.x * 8, 0};
+    find_rows(args);
+  }
+
+  INLINE void add(const CombineArguments& args) {
+    uint4 result;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      if (loaded.step % BATCHES == 0) sums[2 * j] = sums[2 * j + 1] = 0;
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        const float2 pair = unpack(word(values[i], j));
+        sums[2 * j] += pair.x;
+        sums[2 * j + 1] += pair.y;
+      }
+      word(result, j) = pack(sums[2 * j], sums[2 * j + 1]);
+    }
+    const bool whole = loaded.step % BATCHES == BATCHES - 1 && loaded.token < args.num_tokens;
+    u16* out = args.out + u64(loaded.token) * PITCH + loaded.column(lane_index());
+    store_global_if(out, result, whole && loaded.inside(lane_index()));
   }
 };
 
 template <int PITCH>
 struct Combine<PITCH, 0> {
-  INLINE Combine(int) {}
-  INLINE int fetch(const CombineArguments&) const { return 0; }
-  INLINE void advance(const CombineArguments&, int, int) {}
+  INLINE Combine(const CombineArguments&, int) {}
+  INLINE void advance(const CombineArguments&, int) {}
   INLINE void finish(const CombineArguments&) {}
 };

@@ -40,9 +40,11 @@ def compile_kernel(file: str, constants: Mapping[str, object]) -> tuple[bytes, s
     """The kernel for sm_90a with `constants` defined, and the assembler's report of registers and spills."""
     sources = _sources()
     headers = {name.encode(): text for name, text in sources.items() if name.endswith(".cuh")}
-    (program,) = _call("nvrtcCreateProgram", sources[file], file.encode(), len(headers), [*headers.values()], [*headers])
+    (program,) = _call(
+        "nvrtcCreateProgram", sources[file], file.encode(), len(headers), [*headers.values()], [*headers]
+    )
     try:
-        options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", "--ftz=true"]
+        options = ["--gpu-architecture=sm_90a", "--std=c++17", "-default-device", "--ptxas-options=-v", "--ftz=true"]
         options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants.items()]
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode()

@@ -31,6 +31,9 @@ struct Arguments {
   float* dweight_parts;
   u32 num_rows;
   CombineArguments combine;
+  const float *left_scales, *right_scales;  // of 8-bit operands
+  unsigned char* cast;                      // an epilogue's 8-bit result
+  float* cast_scales;
 };
 
 struct Tile {
@@ -98,7 +101,7 @@ INLINE bool next_tile(Shared shared, Ring<SLOTS>& slot, Tile& tile) {
   barrier_wait(shared.posted(slot.index()), slot.parity());
   const uint4 words = load_shared(shared.tile(slot.index()));
   tile = {uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)};
-  if (lane_index() == 0) barrier_arrive(shared.taken(slot.index()), 0);
+  barrier_arrive_if(shared.taken(slot.index()), 0, lane_index() == 0);
   ++slot.turn;
   return tile.expert >= 0;
 }
@@ -141,12 +144,9 @@ INLINE void load_boxes(const Arguments& args, Shared shared) {
             const int4 at = Product::left_box(tile, strip_of(i), done);
             if (i < left_boxes) load_box(shared.left(s, i), args.left_map, at, shared.full(s));
           }
-          const int ahead = done + RIGHT_AHEAD * BOX, box = 2 * i + cluster_rank();
-          if (RIGHT_AHEAD && Product::first_to_read_right(tile) && ahead < Product::depth(tile) && box < right_boxes) {
-            prefetch_box(args.right_map, Product::right_box(tile, box, ahead));
-          }
         }
       }
+      Product::Scales::prefetch(args, tile, done / BOX);
       Product::Epilogue::prefetch(args, tile, (Product::depth(tile) - done - 1) / BOX);
     }
   }
@@ -166,6 +166,21 @@ INLINE void gather_boxes(const Arguments& args, Shared shared, int warpgroup) {
   }
 }
 
+// The Scales of 16-bit operands. `scales.cuh` has the other kind.
+struct Unscaled {
+  static constexpr bool EACH_STAGE = false;
+  INLINE Unscaled(const Arguments&, Tile, int) {}
+  static INLINE void prefetch(const Arguments&, Tile, int) {}
+  INLINE int fetch(int) const { return 0; }
+  INLINE int fetch_for_tile() const { return 0; }
+  template <bool WIDE>
+  INLINE void after_tile(float (&)[128], int) const {}
+};
+
+// Which of a lane's 64 pairs of sums the Epilogue gets as the i-th: the first 32 are its first half.
+template <class Epilogue>
+INLINE constexpr int pair_for(int i) { return i; }
+
 // Rounds a finished strip to 16 bits, so that its sums are free for the next tile, and hands it to the Epilogue in
 // two halves of 128 columns: one waits in registers while the other is in shared memory.
 template <class Epilogue>
@@ -183,23 +198,27 @@ struct Drain {
   }
 
   INLINE void start(Shared shared, int warp, bool wide, float (&sums)[128]) {
-    stage(shared, warp, [&](int i) { return pack(sums[2 * i], sums[2 * i + 1]); });
-    UNROLL for (int i = 0; i < 32; ++i) waiting[i] = pack(sums[64 + 2 * i], sums[65 + 2 * i]);
+    const auto pair = [&](int i) { return pack(sums[2 * pair_for<Epilogue>(i)], sums[2 * pair_for<Epilogue>(i) + 1]); };
+    stage(shared, warp, pair);
+    UNROLL for (int i = 0; i < 32; ++i) waiting[i] = pair(32 + i);
     step = 0;
     steps = (1 + wide) * Epilogue::STEPS;
   }
 
-  INLINE auto fetch_next(const Arguments& args) const { return epilogue.fetch(args, step + 1, step + 1 < steps); }
+  INLINE bool busy() const { return step != steps; }
 
-  INLINE void advance(const Arguments& args, Shared shared, int warp, typename Epilogue::Fetched next) {
-    if (step == steps) return;
+  // One step, which calls `multiply` with 0 to 3 as it goes. A warp waits until the tensor cores take its wgmma, so
+  // only the work that lies between two of them is free.
+  template <class Multiply>
+  INLINE void advance(const Arguments& args, Shared shared, int warp, Multiply multiply) {
     if (step == Epilogue::STEPS) stage(shared, warp, [&](int i) { return waiting[i]; });
-    epilogue.run(args, shared.staging(warp), step++, inputs);
+    const auto next = epilogue.fetch(args, step + 1, step + 1 < steps);
+    epilogue.run(args, shared.staging(warp), step++, inputs, multiply);
     inputs = next;
   }
 
   INLINE void finish(const Arguments& args, Shared shared, int warp) {
-    NO_UNROLL while (step != steps) advance(args, shared, warp, fetch_next(args));
+    NO_UNROLL while (busy()) advance(args, shared, warp, [](int) {});
   }
 
   // A warp's staging area holds 16 lines of 128 columns. TRANSPOSED, it holds 32 columns of the warpgroup's 64
@@ -227,32 +246,59 @@ struct Consumer {
   const int warp;
   Ring<STAGES> stage;
   Drain<typename Product::Epilogue> drain;
-  typename Product::SideJob side_job{warp};
+  typename Product::SideJob side_job{args.combine, warp};
 
-  INLINE void release(int index) {
-    if (lane_index() < 2) barrier_arrive(shared.empty(index), lane_index());
+  INLINE void release(int index, bool wanted = true) {
+    barrier_arrive_if(shared.empty(index), lane_index() % 2, wanted & lane_index() < 2);
   }
 
   template <bool WIDE>
   INLINE void multiply(Tile tile, float (&sums)[128]) {
     const int depth = Product::depth(tile);
+    typename Product::Scales scales(args, tile, warp);
+    constexpr bool RESCALES = Product::Scales::EACH_STAGE;
     const auto multiply_slice = [&](int done, int slice) {
       const u32 left = shared.left(stage.index(), warp / 4), right = shared.right(stage.index());
       wgmma<WIDE, Product::LEFT_ACROSS, Product::RIGHT_ACROSS>(sums, left, right, slice, done + slice);
     };
     int done = 0;
-    NO_UNROLL for (; done < depth - (Product::SHORT_TAIL ? 48 : 0); done += BOX, ++stage.turn) {
+    const auto turn = [&](auto work) {
       barrier_wait(shared.full(stage.index()), stage.parity());
-      // These loads have the whole turn to arrive. The assembler would not let them cross the loop's head.
-      const auto for_drain = drain.fetch_next(args);
-      auto for_side_job = side_job.fetch(args.combine);
-      wgmma_fence();
-      UNROLL for (int slice = 0; slice < 4; ++slice) multiply_slice(done, slice);
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (done) release(stage.previous());
-      drain.advance(args, shared, warp, for_drain);
-      side_job.advance(args.combine, for_side_job, args.combine.period);
+      side_job.advance(args.combine, args.combine.period);  // after the wait, whose loop would stall on its loads
+      const auto for_scales = scales.fetch(done / BOX);
+      work([&](int slice) {
+        if (slice == 0 || (slice == 1 && EARLY_RELEASE && !RESCALES)) wgmma_fence();
+        multiply_slice(done, slice);
+        if (slice == 3 || (slice == 0 && EARLY_RELEASE && !RESCALES)) wgmma_commit();
+        if (slice == (EARLY_RELEASE ? 0 : 3) && !RESCALES) {
+          wgmma_wait<1>();
+          release(stage.previous(), done);
+        }
+      });
+      if constexpr (RESCALES) {
+        const auto factors = scales.after_stage(for_scales, done / BOX);
+        wgmma_wait<0>();
+        pin(sums);
+        release(stage.index());
+        scales.template scale<WIDE>(sums, factors);
+        pin(sums);
+      }
+      done += BOX;
+      ++stage.turn;
+    };
+    const int whole_stages_end = depth - (Product::SHORT_TAIL ? 48 : 0);
+    NO_UNROLL while (done < whole_stages_end && drain.busy()) {
+      if (INTERLEAVE) {
+        turn([&](auto multiply) { drain.advance(args, shared, warp, multiply); });
+      } else {
+        turn([&](auto multiply) {
+          UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice);
+          drain.advance(args, shared, warp, [](int) {});
+        });
+      }
+    }
+    NO_UNROLL while (done < whole_stages_end) {
+      turn([](auto multiply) { UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice); });
     }
     if (Product::SHORT_TAIL && done < depth) {
       barrier_wait(shared.full(stage.index()), stage.parity());
@@ -262,13 +308,15 @@ struct Consumer {
         wgmma_commit();
       }
       wgmma_wait<0>();
-      if (done) release(stage.previous());
+      release(stage.previous(), done);
       ++stage.turn;
     }
     drain.prepare(args, shared, warp, tile);
+    const auto for_tile = scales.fetch_for_tile();
     wgmma_wait<0>();
     pin(sums);
-    release(stage.previous());
+    if (!RESCALES) release(stage.previous());
+    scales.template after_tile<WIDE>(sums, for_tile);
     drain.start(shared, warp, WIDE, sums);
   }
 
@@ -276,7 +324,7 @@ struct Consumer {
     NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
       barrier_wait(shared.full(stage.index()), stage.parity());
       release(stage.index());
-      drain.advance(args, shared, warp, drain.fetch_next(args));
+      if (drain.busy()) drain.advance(args, shared, warp, [](int) {});
     }
   }
 

@@ -20,7 +20,7 @@ __all__ = portable.__all__
 # As in pipeline.cuh.
 _THREADS = 384
 _SHARED_BYTES = 4 * 6 * 8192 + 8 * 4096 + 256
-_ARGUMENTS = struct.Struct("<128s128s10QI4x3Q2i8x")
+_ARGUMENTS = struct.Struct("<128s128s10QI4x3Q2i4Q40x")
 _DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -30,7 +30,7 @@ def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[
     if kernel is None:
         return portable.project_up(x, gate_up, routes, form)
     h, a = x.new_empty(routes.tokens.shape[0], gate_up.shape[1]), x.new_empty(routes.tokens.shape[0], width)
-    _launch(kernel, routes, h, right_map=maps.matrices(matrices, width), gathered=_aligned(x), activation=a)
+    launch(kernel, routes, h, right_map=maps.matrices(matrices, width), gathered=aligned(x), activation=a)
     return h, a
 
 
@@ -40,7 +40,7 @@ def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
     if kernel is None:
         return portable.multiply_rows(rows, matrices, routes)
     out = rows.new_empty(rows.shape[0], width)
-    _launch(kernel, routes, out, left_map=maps.ragged_rows(rows), right_map=maps.matrices(matrices, width))
+    launch(kernel, routes, out, left_map=maps.ragged_rows(rows), right_map=maps.matrices(matrices, width))
     return out
 
 
@@ -51,9 +51,9 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
         return portable.project_back(dy, down, h, routes, form)
     dh, a = h.new_empty(h.shape), h.new_empty(h.shape[0], width)
     parts = routes.weights.new_empty(-(-width // 128), h.shape[0])
-    h, dy = _aligned(h), _aligned(dy)
+    h, dy = aligned(h), aligned(dy)
     left_map, right_map = maps.ragged_rows(h), maps.matrices(down, width)
-    _launch(kernel, routes, dh, left_map=left_map, right_map=right_map, gathered=dy, activation=a, h=h, parts=parts)
+    launch(kernel, routes, dh, left_map=left_map, right_map=right_map, gathered=dy, activation=a, h=h, parts=parts)
     return dh, a, sum_parts(parts, routes)
 
 
@@ -62,7 +62,7 @@ def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Te
     if kernel is None:
         portable.sum_outer_products(by_token, by_row, routes, out, add)
     else:
-        _launch(kernel, routes, out, right_map=maps.ragged_rows(by_row), gathered=_aligned(by_token))
+        launch(kernel, routes, out, right_map=maps.ragged_rows(by_row), gathered=aligned(by_token))
 
 
 def combine_and_sum_outer_products(
@@ -76,12 +76,12 @@ def combine_and_sum_outer_products(
         sum_outer_products(by_token, by_row, routes, out, add)
         return combine(rows, routes)
     combined = rows.new_empty(by_token.shape)
-    _launch(
+    launch(
         kernel,
         routes,
         out,
         right_map=maps.ragged_rows(by_row),
-        gathered=_aligned(by_token),
+        gathered=aligned(by_token),
         combining=(rows, combined),
         period=max(2, stages * 7 // 8),
     )
@@ -95,7 +95,7 @@ def _depth_kernel(dtype: torch.dtype, routes: Routes, out: Tensor, add: bool, ch
     if dtype not in _DTYPES or not dense or not _suits(routes, height, width):
         return None
     variant = variants.ragged_depth(dtype == torch.float16, num_experts, height, width, transposed, add, choices)
-    return _kernel(variant, out.device.index)
+    return load(variant, out.device.index)
 
 
 def _suits(routes: Routes, *widths: int) -> bool:
@@ -117,11 +117,11 @@ def _rows_kernel(
         matrices = matrices.new_empty(matrices.shape).copy_(matrices)
     float16, across = matrices.dtype == torch.float16, matrices.stride(2) == 1
     variant = variants.ragged_rows(name, float16, num_experts, depth, width, across, form)
-    return _kernel(variant, matrices.device.index), matrices
+    return load(variant, matrices.device.index), matrices
 
 
 @functools.cache
-def _kernel(variant: variants.Variant, device: int) -> c_void_p | None:
+def load(variant: variants.Variant, device: int) -> c_void_p | None:
     try:
         return driver.load(compiler.cubin(variant.file, dict(variant.constants)), variant.name, device, _SHARED_BYTES)
     except compiler.Unavailable as reason:
@@ -129,11 +129,11 @@ def _kernel(variant: variants.Variant, device: int) -> c_void_p | None:
         return None
 
 
-def _aligned(rows: Tensor) -> Tensor:
+def aligned(rows: Tensor) -> Tensor:
     return rows.clone() if rows.data_ptr() % 16 else rows
 
 
-def _launch(
+def launch(
     kernel: c_void_p,
     routes: Routes,
     out: Tensor,
@@ -146,6 +146,7 @@ def _launch(
     parts: Tensor | None = None,
     combining: tuple[Tensor, Tensor] | None = None,
     period: int = 0,
+    float8: tuple[Tensor | None, ...] = (None,) * 4,
 ) -> None:
     device = out.device.index
     driver.use_device(device)
@@ -161,6 +162,7 @@ def _launch(
         *((combining[0].data_ptr(), routes.rows.data_ptr(), combining[1].data_ptr()) if combining else (0, 0, 0)),
         routes.rows.shape[0],
         period,
+        *(0 if tensor is None else tensor.data_ptr() for tensor in float8),
     )
     driver.launch(kernel, _blocks(device), _THREADS, _SHARED_BYTES, stream, argument)
 

@@ -87,8 +87,9 @@ INLINE void barrier_wait(u32 barrier, int parity) {
 #endif
 }
 
-INLINE void barrier_arrive(u32 barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+INLINE void barrier_arrive_if(u32 barrier, int rank, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+               ::"r"(in_block(barrier, rank)), "r"(u32(wanted)) : "memory");
 }
 
 INLINE void barrier_arrive_expecting(u32 barrier, int bytes) {
@@ -145,8 +146,8 @@ INLINE uint4 load_shared(u32 address) {
   return v;
 }
 
-INLINE uint2 load_shared_8_bytes(u32 address) {
-  uint2 v;
+INLINE uint4 load_shared_8_bytes(u32 address) {
+  uint4 v = {};
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
   return v;
 }
@@ -176,10 +177,6 @@ INLINE float load_if(const float* address, bool wanted) {
 }
 
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-INLINE void prefetch_bytes(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
 
 INLINE void prefetch_box(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"

@@ -24,6 +24,7 @@ struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_
 
 struct RaggedDepth {
   using Epilogue = StoreMatrix;
+  using Scales = Unscaled;
   using SideJob = Combine<HEIGHT, COMBINE_CHOICES>;
   static constexpr bool GATHERS = true, LEFT_ACROSS = true, RIGHT_ACROSS = true, SHORT_TAIL = true;
   static constexpr int PRODUCER_REGISTERS = 56;
@@ -38,8 +39,6 @@ struct RaggedDepth {
   static INLINE int4 right_box(Tile tile, int box, int done) {
     return ragged_box(first_column(tile) + box * BOX, tile.first_row + done, min(tile.rows - done, BOX));
   }
-
-  static INLINE bool first_to_read_right(Tile tile) { return first_line(tile, 0) == 0; }
 
   // Asks for tokens four stages at a time, four stages early.
   struct Gather {
@@ -57,12 +56,6 @@ struct RaggedDepth {
       UNROLL for (int i = 0; i < 3; ++i) tokens[i] = tokens[i + 1];
       if (turn == 0) {
         UNROLL for (int i = 0; i < 4; ++i) later[i] = load_tokens(args, tile, done + (4 + i) * BOX);
-      }
-      if (GATHER_AHEAD && turn == 1 && first_column(tile) == 0 && done + 3 * BOX < tile.rows) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          prefetch_line(row_of<HEIGHT>(args.gathered + line, later[i].x));
-          prefetch_line(row_of<HEIGHT>(args.gathered + line, later[i].y));
-        }
       }
     }
   };

@@ -3,7 +3,11 @@
 // A tile is up to 256 rows of one expert by 256 columns. `pipeline.cuh` has the warp roles and barriers.
 // KIND is PLAIN (the left rows are in expert order), UP (gathered, then the activation) or BACK (gathered, then
 // the activation's gradient). MATRIX_ACROSS says that the matrices' contiguous axis is WIDTH.
+// With FLOAT8 an element of either operand is two 8-bit values, and CASTS has the epilogue emit 8 bits too.
 #include "activation.cuh"
+#if FLOAT8
+#include "scales.cuh"
+#endif
 
 enum { PLAIN, UP, BACK };
 
@@ -27,6 +31,11 @@ struct RaggedRows {
   static constexpr bool SHORT_TAIL = false;
   static constexpr int PRODUCER_REGISTERS = 40;
   static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
+#if FLOAT8
+  using Scales = Float8Scales<PAIRED, KIND != BACK>;
+#else
+  using Scales = Unscaled;
+#endif
   static constexpr int COLUMNS = PAIRED ? TILE / 2 : TILE;
   static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS);
 
@@ -45,21 +54,14 @@ struct RaggedRows {
     return RIGHT_ACROSS ? int4{column, done, half, tile.expert} : int4{done, column, half, tile.expert};
   }
 
-  static INLINE bool first_to_read_right(Tile tile) { return true; }
-
   struct Gather {
-    int2 own;
     u32 tokens[16];
-    INLINE Gather(const Arguments& args, Tile tile, int strip) : own(load_tokens(args, tile, strip * BOX)) {
-      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(own, i);
+    INLINE Gather(const Arguments& args, Tile tile, int strip) {
+      const int2 loaded = load_tokens(args, tile, strip * BOX);
+      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(loaded, i);
     }
-    INLINE void fill(const Arguments& args, Tile tile, u32 box, int done) {
+    INLINE void fill(const Arguments& args, Tile, u32 box, int done) {
       gather_box<DEPTH>(box, args.gathered, done, true, [&](int i) { return tokens[i]; });
-      const int ahead = done + GATHER_AHEAD * BOX;
-      if (GATHER_AHEAD && tile.place == 0 && ahead < DEPTH) {
-        prefetch_line(row_of<DEPTH>(args.gathered + ahead, own.x));
-        prefetch_line(row_of<DEPTH>(args.gathered + ahead, own.y));
-      }
     }
   };
 

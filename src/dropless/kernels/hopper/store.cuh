@@ -25,29 +25,28 @@ struct Store {
   static INLINE void prefetch(const Arguments&, Tile, int) {}
   INLINE Fetched fetch(const Arguments&, u32, bool) const { return {}; }
 
-  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched&) {
+  template <class Multiply>
+  INLINE void run(const Arguments& args, u32 staging, u32 step, Fetched&, Multiply multiply) {
+    multiply(0);
     constexpr int AT_ONCE = 32 / LANES_PER_ROW;
     const u32 half = step / STEPS, own_column = lane_index() % LANES_PER_ROW * PER_LANE;
     const u32 first = step % STEPS * ROWS_PER_STEP + lane_index() / LANES_PER_ROW;
     const int row = first + (TRANSPOSE ? 128 * half : 0), column = own_column + (TRANSPOSE ? 0 : 128 * half);
     const int rows_left = column < columns ? rows - row : 0;
     const i64 at = corner + i64(row) * PITCH + column;
-    if constexpr (ADD) {
-      uint2 values[ROWS_PER_STEP / AT_ONCE];
-      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
-        values[i / AT_ONCE] = load_shared_8_bytes(staged<ROW_BYTES>(staging, first + i, 2 * own_column));
-      }
-      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
-        const uint2 value = values[i / AT_ONCE];
-        add_global_if((float*)args.out + at + i * PITCH, unpack(value.x), unpack(value.y), i < rows_left);
-      }
-    } else {
-      uint4 values[ROWS_PER_STEP / AT_ONCE];
-      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
-        values[i / AT_ONCE] = load_shared(staged<ROW_BYTES>(staging, first + i, 2 * own_column));
-      }
-      UNROLL for (int i = 0; i < ROWS_PER_STEP; i += AT_ONCE) {
-        store_global_if((u16*)args.out + at + i * PITCH, values[i / AT_ONCE], i < rows_left);
+    constexpr int COUNT = ROWS_PER_STEP / AT_ONCE;
+    uint4 values[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const u32 from = staged<ROW_BYTES>(staging, first + i * AT_ONCE, 2 * own_column);
+      values[i] = ADD ? load_shared_8_bytes(from) : load_shared(from);
+    }
+    UNROLL for (int slice = 1; slice < 4; ++slice) multiply(slice);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const i64 to = at + i64(i * AT_ONCE) * PITCH;
+      if constexpr (ADD) {
+        add_global_if((float*)args.out + to, unpack(values[i].x), unpack(values[i].y), i * AT_ONCE < rows_left);
+      } else {
+        store_global_if((u16*)args.out + to, values[i], i * AT_ONCE < rows_left);
       }
     }
   }

@@ -10,6 +10,24 @@ _KINDS = ("multiply_rows", "project_up", "project_back")
 TUNING: dict[str, object] = {}
 
 
+class Float8(NamedTuple):
+    """How 8-bit operands are scaled, and whether the epilogue casts its result too."""
+
+    left_e5m2: bool
+    left_in_blocks: bool
+    right_block: tuple[int, int]
+    casts: bool
+
+    def constants(self) -> dict[str, object]:
+        return {
+            "FLOAT8": True,
+            "LEFT_ELEMENT": '"e5m2"' if self.left_e5m2 else '"e4m3"',
+            "LEFT_BLOCKS": self.left_in_blocks,
+            "RIGHT_SCALES": [(0, 0), (1, 0), (128, 128)].index(self.right_block),
+            "CASTS": self.casts,
+        }
+
+
 class Variant(NamedTuple):
     file: str
     name: str
@@ -18,7 +36,14 @@ class Variant(NamedTuple):
 
 @functools.cache
 def ragged_rows(
-    name: str, float16: bool, num_experts: int, depth: int, width: int, matrix_across: bool, form: Form | None
+    name: str,
+    float16: bool,
+    num_experts: int,
+    depth: int,
+    width: int,
+    matrix_across: bool,
+    form: Form | None,
+    float8: Float8 | None = None,
 ) -> Variant:
     form = form or Form(ACTIVATIONS[0], False, False)
     return _variant(
@@ -34,6 +59,7 @@ def ragged_rows(
         GATED=form.gated,
         WEIGHT_BEFORE=form.weight_before,
         GROUP=8,
+        **(float8.constants() if float8 else {}),
     )
 
 
@@ -57,5 +83,14 @@ def ragged_depth(
 
 def _variant(file: str, name: str, float16: bool, **constants: object) -> Variant:
     debug = os.environ.get("DROPLESS_DEBUG_KERNELS") == "1"
-    common = {"NAME": name, "FLOAT16": float16, "DEBUG": debug, "SLOTS": 2, "GATHER_AHEAD": 0, "RIGHT_AHEAD": 0, "LINE_PREFETCH": 0}
+    common = {
+        "NAME": name,
+        "FLOAT16": float16,
+        "FLOAT8": False,
+        "CASTS": False,
+        "DEBUG": debug,
+        "SLOTS": 2,
+        "INTERLEAVE": 1,
+        "EARLY_RELEASE": 1,
+    }
     return Variant(file, name, tuple((common | constants | TUNING).items()))

@@ -42,20 +42,28 @@ INLINE void pin(float (&sums)[128]) {
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-// Multiplies one of a box's four slices of depth 16. Unless `keep`, the sums start from zero.
+#if FLOAT8
+#define OPERANDS "k32.f32." LEFT_ELEMENT ".e4m3"
+#define TRANSPOSES(operands) ""
+#else
+#define OPERANDS "k16.f32." ELEMENT "." ELEMENT
+#define TRANSPOSES(operands) operands
+#endif
+
+// Multiplies one of a box's four slices, each 32 bytes deep. Unless `keep`, the sums start from zero.
 template <bool WIDE, bool LEFT_ACROSS, bool RIGHT_ACROSS>
 INLINE void wgmma(float (&sums)[128], u32 left, u32 right, int slice, bool keep) {
   const u64 a = describe<LEFT_ACROSS>(left, slice), b = describe<RIGHT_ACROSS>(right, slice);
   if constexpr (WIDE) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %130, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n256k16.f32." ELEMENT "." ELEMENT
-                 " {" FIRST_64 ", " SECOND_64 "}, %128, %129, p, 1, 1, %131, %132; }"
+                 "wgmma.mma_async.sync.aligned.m64n256" OPERANDS
+                 " {" FIRST_64 ", " SECOND_64 "}, %128, %129, p, 1, 1" TRANSPOSES(", %131, %132") "; }"
                  : SUMS_64(0), SUMS_64(64)
                  : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(LEFT_ACROSS)), "n"(int(RIGHT_ACROSS)));
   } else {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %66, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT
-                 " {" FIRST_64 "}, %64, %65, p, 1, 1, %67, %68; }"
+                 "wgmma.mma_async.sync.aligned.m64n128" OPERANDS
+                 " {" FIRST_64 "}, %64, %65, p, 1, 1" TRANSPOSES(", %67, %68") "; }"
                  : SUMS_64(0)
                  : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(LEFT_ACROSS)), "n"(int(RIGHT_ACROSS)));
   }

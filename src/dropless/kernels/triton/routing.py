@@ -87,22 +87,19 @@ def _load_ids(ids, pair, num_pairs, E: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["length", "parts"])
-def _count(ids, counts, length, parts, E: tl.constexpr, BLOCK_E: tl.constexpr, CHUNKS: tl.constexpr):
+def _count(ids, counts, length, parts, E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr):
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
-    expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
-    total = tl.zeros([BLOCK_E], tl.int32)
-    for i in range(CHUNKS):
-        chosen = _load_ids(ids + row * length, (part * CHUNKS + i) * CHUNK + tl.arange(0, CHUNK), length, E)
-        total += tl.sum((chosen[:, None] == expert[None, :]).to(tl.int32), 0)
-    tl.atomic_add(counts + row * E + expert, total.to(counts.dtype.element_ty), expert < E, sem="relaxed")
+    chosen = _load_ids(ids + row * length, part * BLOCK + tl.arange(0, BLOCK), length, E)
+    total = tl.histogram(tl.where(chosen >= 0, chosen, E), BINS).to(counts.dtype.element_ty)
+    expert = tl.arange(0, BINS)
+    tl.atomic_add(counts + row * E + expert, total, expert < E, sem="relaxed")
 
 
 def count(expert_ids: Tensor, counts: Tensor) -> None:
     (rows, length), num_experts = expert_ids.shape, counts.shape[1]
-    block_e, chunks = min(128, power_of_two(num_experts)), 4
-    parts = ceil_div(length, chunks * CHUNK.value)
-    grid = rows * parts, ceil_div(num_experts, block_e)
-    _count[grid](expert_ids, counts, length, parts, num_experts, block_e, chunks)
+    block = 4096  # few programs, since they all add to the same counts
+    parts, bins = ceil_div(length, block), max(32, power_of_two(num_experts + 1))
+    _count[(rows * parts,)](expert_ids, counts, length, parts, num_experts, bins, block, num_warps=16)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_chunks"])
