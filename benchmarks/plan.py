@@ -116,6 +116,8 @@ def measure(setting: Setting) -> dict[str, Any]:
 
     job, card = job_of(setting), torch.cuda.get_device_name()
     gpu = next((gpu for gpu in GPUS.values() if gpu.name in card), None)
+    if (left := torch.cuda.memory_allocated() / GIB) > 0.2:
+        print(f"{left:.2f} GiB are left from the warm-up, and may count in the next peak.", flush=True)
     steps = TIMED_STEPS if setting.world_size == 1 else 1
     with first_rank(job) as (model, microbatches):
         optimizer = AdamW(model.shards, job.config.optimizer, job.config.training.max_norm, model.device)

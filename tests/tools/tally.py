@@ -45,7 +45,7 @@ class Tally(TorchDispatchMode):
 
 def scratch(name, args):
     """What an operator holds inside, beyond its arguments and results."""
-    match name.split(".")[1]:
+    match name.split(".")[1].removesuffix("_in_8_bits"):
         case "experts":
             return args[7] * args[0].shape[1] * args[0].itemsize  # each pair's output
         case "experts_down_backward":

@@ -59,6 +59,8 @@ def _attention(on: Slice) -> Part:
     width += projected if on.context == 1 or model.qk_norm != "none" else 0
     size = on.tokens * on.itemsize
     saved, stream = size * width, on.own_tokens * model.dim * on.itemsize
+    if on.recipe:  # Each projection keeps an 8-bit copy of its input, instead of the input.
+        saved += on.tokens * (out + model.dim * (1 + bool(model.kv_lora_rank) - on.itemsize))
 
     gradients = size * (out + queries + on.context * (keys + values))
     if on.plainly_causal:  # cuDNN sums the queries' gradient in fp32, and those of shared keys head by head.
@@ -77,6 +79,11 @@ def _dense(on: Slice, tokens: float, hidden: float, gathered: bool) -> Part:
     size, dim = tokens * on.itemsize, on.model.dim
     saved = on.own_tokens * dim * on.itemsize + size * (dim + (3 if on.compiled else 4) * hidden)
     scratch = size * ((2 if on.compiled else 3) * hidden + dim * (gathered and on.tensor > 1))
+    if (
+        on.recipe and hidden
+    ):  # Inputs are kept in 8 bits, and gradients are cast in two layouts. A router keeps its own.
+        saved += tokens * (dim + hidden) - size * (hidden + dim * gathered)
+        scratch += 4 * tokens * hidden
     return Part(saved, size * 2 * hidden * (2 * hidden <= dim), scratch)
 
 
@@ -92,5 +99,6 @@ def _moe(on: Slice, load: float) -> Part:
     # Backward: the gradient of H and the activation again; then H goes, and each pair's input gradient comes.
     tokens = received or on.own_tokens * row
     backward = max(received + 3 * activation, pairs * row + tokens + received * (not on.compiled))
+    backward += 2 * activation / on.itemsize * bool(on.recipe)  # the gradient of H in 8 bits too
     forward = pairs * row + max(activation, tokens)
     return Part(saved, shared.costly + received, max(forward, backward, sent + received, shared.scratch))

@@ -11,10 +11,10 @@ from dropless.messages import DroplessError
 from dropless.parallel import Execution, Layout
 from dropless.parallel.layout import SETTINGS as LAYOUT_SETTINGS
 from dropless.tools.plan.setup import Setup
+from dropless.tools.trace import with_gpu_defaults
 from dropless.train.arguments import SHORT_FLAGS
 from dropless.train.config import MAX_BATCH, Config
 from dropless.train.job import Job, resolve
-from dropless.tools.trace import with_gpu_defaults
 from dropless.train.settings import flatten, with_settings
 
 KEYS = LAYOUT_SETTINGS | {
@@ -74,7 +74,7 @@ class Choices:
                     yield from self._valid(**dict(zip(DEGREES, degrees, strict=True)))
 
     def variants(self, layout: Layout) -> Iterator[list[Setup]]:
-        """For each way to cut the batch, a setup for each mode of checkpointing: the fastest first, the leanest last."""
+        """For each way to cut the batch, a setup for each checkpointing mode: the fastest first, the leanest last."""
         per_rank = self.global_batch // layout.data_size
         most = max(1, _MOST_MICROBATCH_TOKENS * layout.context // self._job.config.training.seq_len)
         if layout.pipeline > 1:

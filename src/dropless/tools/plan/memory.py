@@ -22,7 +22,7 @@ _CUBLAS_WORKSPACES = 64 * 2**20  # one for the forward pass's thread, and one fo
 class Memory(NamedTuple):
     """Bytes, at the moment when their sum is largest."""
 
-    weights: float  # fp32 masters, and the copies in the compute type that stay between steps
+    weights: float  # fp32 masters, and the 16-bit and 8-bit copies of those that FSDP does not own
     gradients: float
     optimizer: float
     activations: float
@@ -63,9 +63,12 @@ def _state(setup: Setup, units: Sequence[Unit]) -> tuple[float, float, float]:
 
 def _rank_peak(setup: Setup, stages: Sequence[Stage], rank: int, load: float) -> Memory:
     walks = [_Walk(setup, stage, load) for stage in stages]
-    passing = max(walks[0].backward() if setup.layout.pipeline == 1 else _in_pipeline(setup, walks, rank), key=sum)
-    state = _state(setup, [unit for walk in walks for unit in walk.units])
-    return Memory(*state, passing.activations, passing.communication, passing.scratch + _CUBLAS_WORKSPACES)
+    moments = walks[0].backward() if setup.layout.pipeline == 1 else _in_pipeline(setup, walks, rank)
+    activations, communication, scratch = max(moments, key=sum)
+    weights, gradients, optimizer = _state(setup, [unit for walk in walks for unit in walk.units])
+    if setup.recipe:  # Weights that FSDP does not own are cast once a step, to 8 bits in two layouts.
+        weights += sum(2 * unit.size for walk in walks for _, units in walk.blocks for unit in units if unit.ranks == 1)
+    return Memory(weights, gradients, optimizer, activations, communication, scratch + _CUBLAS_WORKSPACES)
 
 
 def _in_pipeline(setup: Setup, walks: Sequence["_Walk"], rank: int) -> Iterator[_Passing]:
@@ -83,7 +86,7 @@ def _in_pipeline(setup: Setup, walks: Sequence["_Walk"], rank: int) -> Iterator[
         )
         activations, communication, scratch = worst[moment.stage]
         yield _Passing(waiting - walks[moment.stage].kept + activations, held + communication, scratch)
-    largest = max((unit.trained + unit.reordered for walk in walks for unit in walk.units if unit.ranks > 1), default=0)
+    largest = max((unit.trained for walk in walks for unit in walk.units if unit.ranks > 1), default=0)
     yield _Passing(0, buffers + sum(gathered) + sum(sums) + max(0, 4 - setup.slice.itemsize) * largest, 0)
 
 
@@ -138,12 +141,13 @@ class _Walk:
             others = size * sum(max(0, unit.trained - unit.experts) for unit in units)
             busy = max(block.in_feed_forward + experts + others / 2, block.in_attention + experts + others)
             yield _Passing(activations + block.kept, held + own + reducing, busy - block.kept)
-            if alone and sharded[index].size:
-                # The units are reduced in turn, each through an fp32 copy that stays until the next begins.
-                outer = next(unit for unit in units if unit.ranks > 1)
-                reducing = 4 * outer.trained
-                copies = size * (outer.trained + outer.reordered / 2) + reducing
-                yield _Passing(activations, held + copies, self.stream)
+            # The units are reduced in turn, each through an fp32 copy that stays until the next begins.
+            gradients = size * sharded[index].trained
+            for unit in reversed(units):
+                if alone and unit.ranks > 1:
+                    own, reducing = own - size * unit.size, 4 * unit.trained
+                    yield _Passing(activations, held + own + gradients + reducing, self.stream)
+                    gradients -= size * unit.trained
             partial += reduced[index] * (setup.passes == 1)
 
         if stage.first:
@@ -168,7 +172,7 @@ def _sharded(units: Iterable[Unit]) -> Unit:
 
 @functools.lru_cache(2**12)
 def _sum_of_sharded(units: tuple[Unit, ...]) -> Unit:
-    return Unit(*map(sum, zip(Unit(0, 0, 0, 0, 0, 0), *(unit for unit in units if unit.ranks > 1), strict=True)))
+    return Unit(*map(sum, zip(Unit(0, 0, 0, 0, 0), *(unit for unit in units if unit.ranks > 1), strict=True)))
 
 
 def _shard_size(units: Iterable[Unit]) -> float:

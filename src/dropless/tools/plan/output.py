@@ -102,7 +102,8 @@ def _lines(plan: Plan) -> Iterator[str]:
             cell.ljust(width) if column in (0, 1, 3) else cell.rjust(width) for column, (cell, width) in cells
         )
     yield ""
-    yield "Memory is GiB on the fullest GPU. NVLink and network are GiB sent by a GPU in a step. The step time is an estimate."
+    yield "Memory is GiB on the fullest GPU, and NVLink and network are GiB that it sends in a step."
+    yield "The step time is an estimate."
     yield (
         f"`needs` is the peak with room for {UNEVEN_LOAD} times the tokens on an expert rank, "
         f"{FRAGMENTATION:.0%} of fragmentation, CUDA and NCCL."

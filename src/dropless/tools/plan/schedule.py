@@ -25,7 +25,7 @@ class Moment(NamedTuple):
 
 
 def distinct_ranks(setup: Setup) -> dict[tuple[Stage, ...], int]:
-    """The stages of each pipeline rank. Of ranks with equal ones it names the first, on which most microbatches wait."""
+    """The stages of each pipeline rank. Of equal ranks it names the first, on which most microbatches wait."""
     layout = setup.layout
     dealing = layout.layers_per_stage, layout.first_stage_less_layers, layout.last_stage_less_layers
     return _distinct_ranks(setup.kinds, layout.pipeline, layout.schedule, *dealing)

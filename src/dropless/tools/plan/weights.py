@@ -18,7 +18,6 @@ class Unit(NamedTuple):
     size: int  # of the slice that this rank computes with, padded so that it shards evenly
     trained: int  # the part of `size` that is not frozen
     experts: int  # the part of `size` that is routed experts
-    reordered: int  # the part of `size` that FSDP copies once more, as it is not cut along its first dimension
 
 
 def block_units(setup: Setup, kind: Kind) -> tuple[Unit, ...]:
@@ -68,12 +67,11 @@ def end_unit(setup: Setup, first: bool, last: bool) -> Unit:
 
 def _unit(shapes: Shapes, frozen: Collection[str], replica: int, stride: int) -> Unit:
     ranks = replica // stride
-    size = trained = experts = reordered = 0
+    size = trained = experts = 0
     for name, shape in shapes.items():
         dim = Storage(ranks, 0, None).dim_of(shape)
         padded = math.prod(shape) // max(1, shape[dim]) * (shape[dim] + -shape[dim] % ranks)
         size += padded
         trained += padded * (name not in frozen)
         experts += padded * (".experts." in name)
-        reordered += padded * dim
-    return Unit(ranks, stride, size, trained, experts, reordered)
+    return Unit(ranks, stride, size, trained, experts)
