@@ -23,10 +23,10 @@ def load_model(
     device, dtype = "cpu" if device is None else device, dtype or torch.float32
     if run := _as_run(path):
         source = open_weights(run)
-        return model_from(source.model_config(), source.read, device, dtype).eval()
+        return model_from(source.model_config(), source.read, device, dtype)
     pretrained = Pretrained(path)
     # The auxiliary loss there is the trainer's default. In someone else's loop it would change the gradients unseen.
-    return model_from(dataclasses.replace(pretrained.config, aux_loss=0.0), pretrained.read, device, dtype).eval()
+    return model_from(dataclasses.replace(pretrained.config, aux_loss=0.0), pretrained.read, device, dtype)
 
 
 def tokenizer_source(path: str | Path) -> str:
