@@ -95,3 +95,8 @@ def compiled_graphs() -> int:
 def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
     """Whether FSDP gathers this module's parameters for each call. They look like any others while it does."""
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def dispatch_is_watched() -> bool:
+    """Whether a dispatch mode, such as fake tensors or selective checkpointing, needs to see each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dropless.kernels.backend import announce, backend_for
 from dropless.kernels.interface import ACTIVATIONS, Form, Routes
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 from dropless.messages import DroplessError
 
 
@@ -43,7 +43,7 @@ def apply_experts(
             add the two weight gradients to these, and autograd receives none.
     """
     options = activation, weight_before_experts, live_pairs, gradient_sums
-    return experts(*operands(x, gate_up, down, expert_ids, weights, *options))[0]
+    return _experts(*operands(x, gate_up, down, expert_ids, weights, *options))[0]
 
 
 def operands(
@@ -155,7 +155,7 @@ def experts(
     weight_before: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, H, and the five parts of the routes."""
-    backend, routes = backend_for(x), sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
+    backend, routes = backend_for(x), sorted_pairs(x, expert_ids, weights, gate_up.shape[0], num_rows)
     h, a = backend.project_up(x.contiguous(), gate_up, routes, form_of(gate_up, down, activation, weight_before))
     rows = backend.multiply_rows(a, down.mT, routes)
     del a
@@ -265,10 +265,11 @@ def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple:
     x, gate_up, down, h, *routes = take_saved(ctx)
     want_x, want_gate_up, want_down = ctx.needs_input_grad[:3]
     gate_up_sum, down_sum = ctx.sums
-    dh, dweights, ddown = experts_down_backward(dy, down, h, routes, want_down, down_sum, *ctx.form)
+    dh, dweights, ddown = _down_backward(dy, down, h, routes, want_down, down_sum, *ctx.form)
     del h
-    dx, dgate_up = experts_up_backward(dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum)
+    dx, dgate_up = _up_backward(dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum)
     return wanted_gradients(ctx, dx, dgate_up, ddown, dweights)
 
 
-torch.library.register_autograd(experts, _backward, setup_context=save)
+_experts = shortcut(experts, save, _backward)
+_down_backward, _up_backward = shortcut(experts_down_backward), shortcut(experts_up_backward)

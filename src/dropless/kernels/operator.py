@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from dropless.torch_private import dispatch_is_watched
+
 
 def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """`fake` takes the same arguments and returns empty results of the right shapes.
@@ -17,11 +19,40 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         name = f"dropless::{function.__name__}"
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
-        torch.library.impl(name, "default", _on_its_device(function))
+        declared = getattr(torch.ops.dropless, function.__name__).default
+        declared.implementation = _on_its_device(function)
+        torch.library.impl(name, "default", declared.implementation)
         torch.library.register_fake(name, fake)
-        return getattr(torch.ops.dropless, function.__name__).default
+        return declared
 
     return declare
+
+
+def shortcut(declared: Any, save: Callable[..., None] | None = None, backward: Any = None) -> Callable[..., Any]:
+    """A function that calls the operator, but goes around the dispatcher unless something is tracing it.
+
+    The dispatcher is a quarter of a layer's time on the host, which with narrow experts can exceed that on the GPU.
+    `save` and `backward` are registered as the operator's gradient, as `torch.library.register_autograd` takes them.
+    """
+    direct = implementation = declared.implementation
+    if save is not None:
+        torch.library.register_autograd(declared, backward, setup_context=save)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = implementation(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        node: Any = type(declared.name().removeprefix("dropless::"), (torch.autograd.Function,), passes)
+        direct = node.apply
+
+    def call(first: torch.Tensor, *rest: Any) -> Any:
+        if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta or dispatch_is_watched():
+            return declared(first, *rest)
+        return direct(first, *rest)
+
+    return call
 
 
 def _on_its_device(function: Callable[..., Any]) -> Callable[..., Any]:

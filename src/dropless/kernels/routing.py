@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dropless.kernels.backend import backend_for
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 
 
 def _logit_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
@@ -17,10 +17,10 @@ def _logit_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     """[T, E] logits in fp32, never rounded to the inputs' type: rounding would make ties between experts."""
     dtype = _logit_dtype(x, weight)
-    with torch.autocast(x.device.type, enabled=False):
-        if x.is_cuda and x.dtype == weight.dtype != dtype and x.numel():
-            return torch.mm(x, weight.T, out_dtype=dtype)
-        return x.to(dtype) @ weight.to(dtype).T
+    logits = x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)  # autocast leaves calls with `out` alone
+    if x.is_cuda and x.dtype == weight.dtype != dtype and x.numel():
+        return torch.mm(x, weight.T, out_dtype=dtype, out=logits)
+    return torch.mm(x.to(dtype), weight.to(dtype).T, out=logits)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -38,6 +38,7 @@ def _backward(ctx: Any, dlogits: Tensor, dx: Tensor | None = None) -> tuple[Tens
 
 
 torch.library.register_autograd(router_logits, _backward, setup_context=_save)
+_plain_logits = shortcut(router_logits)
 
 
 class LogitsAndTokens(torch.autograd.Function):
@@ -49,7 +50,7 @@ class LogitsAndTokens(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
-        return router_logits(x, weight), x.view_as(x)
+        return _plain_logits(x, weight), x.view_as(x)
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 

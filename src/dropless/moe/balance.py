@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dropless.kernels.backend import backend_for
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 from dropless.kernels.routing import count_experts
 from dropless.moe.experts import Device
 from dropless.moe.router import Router
@@ -65,7 +65,7 @@ class Balance(nn.Module):
         if mask is not None:
             expert_ids = expert_ids.where(mask[..., None], -1)
         losses = self._losses(logits, expert_ids, mask, score) if self.aux_loss or self.z_loss else None
-        return attach_balance(carrier, losses, expert_ids, self.tokens_per_expert, self.loss_totals, self.loss_scale)
+        return _attach(carrier, losses, expert_ids, self.tokens_per_expert, self.loss_totals, self.loss_scale)
 
     def _losses(self, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
         """Both are taken per sequence and averaged; where a sequence is split, this is the local part's share."""
@@ -120,11 +120,11 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple:
-    grad, dlosses = tally_balance(grad, *ctx.saved_tensors, *ctx.totals)
+    grad, dlosses = _tally(grad, *ctx.saved_tensors, *ctx.totals)
     return grad, dlosses if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
-torch.library.register_autograd(attach_balance, _backward, setup_context=_save)
+_attach, _tally = shortcut(attach_balance, _save, _backward), shortcut(tally_balance)
 
 
 def scale_balancing_losses(model: nn.Module, scale: float | Tensor) -> None:

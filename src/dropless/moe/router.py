@@ -6,9 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dropless.kernels.operator import shortcut
 from dropless.kernels.routing import LogitsAndTokens, choose_experts, router_logits
 from dropless.messages import DroplessError
 from dropless.moe.experts import Device, init_like_linear
+
+_choose = shortcut(choose_experts)
 
 
 class Router(nn.Module):
@@ -65,7 +68,7 @@ class Router(nn.Module):
         else:
             logits = router_logits(x, self.weight)
         sigmoid, top2 = self.score == "sigmoid", self.group_score == "top2"
-        expert_ids = choose_experts(
+        expert_ids = _choose(
             logits.detach(), self.selection_bias, self.top_k, sigmoid, self.groups, self.top_groups, top2
         )
         if self.replay is not None:
