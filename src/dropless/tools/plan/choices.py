@@ -168,8 +168,8 @@ class Choices:
 def _on_one_gpu(config: Config) -> Job:
     """Checks every setting that no plan changes."""
     alone = {KEYS[field]: 1 for field in (*DEGREES, "pipeline_microbatch_size", "local_batch", "global_batch")}
-    alone |= {KEYS["layers_per_stage"]: None, KEYS["schedule"]: "1F1B", KEYS["checkpointing"]: "none"}
-    return resolve(with_settings(with_gpu_defaults(config), alone), 1)
+    plain = {KEYS["layers_per_stage"]: None, KEYS["schedule"]: "1F1B", KEYS["checkpointing"]: "none"}
+    return resolve(with_settings(with_gpu_defaults(config), alone | plain), 1)
 
 
 def _divisors(number: int, most: int | None = None) -> list[int]:

@@ -21,8 +21,10 @@ from dropless.train.job import resolve
 Plan = dict[str, Any]
 
 _SHORT = dict(zip(DEGREES, ("replicate", "shard", "cp", "tp", "pp", "ep", "etp"), strict=True))
-_HEADINGS = "#", "layout", "micro", "recompute", "state", "activ", "comm", "scratch", "peak", "needs", "fits"
-_HEADINGS += "NVLink", "network", "step"
+_HEADINGS = (
+    "#", "layout", "micro", "recompute", "state", "activ", "comm", "scratch", "peak", "needs", "fits",
+    "NVLink", "network", "step",
+)  # fmt: skip
 
 
 def print_plan(config: Config, arguments: Sequence[str], world_size: int, gpu: str, count: int, as_json: bool) -> None:

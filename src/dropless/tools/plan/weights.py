@@ -43,7 +43,7 @@ def _block_units(
 def local_shapes(model: ModelConfig, moe: bool, tensor: int, expert: int, expert_tensor: int) -> Shapes:
     """A block's parameters as tensor and expert parallelism leave them."""
     layer = next(layer for layer in range(model.n_layers) if model.is_moe(layer) == moe)
-    shapes = {}
+    shapes: Shapes = {}
     for name, shape in block_shapes(model, layer).items():
         if name == "moe.experts.gate_up":
             shapes[name] = (shape[0] // expert, shape[1] // expert_tensor, shape[2])
