@@ -64,12 +64,16 @@ def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: 
 
 def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
     h = multiply_rows(x.index_select(0, routes.tokens), gate_up.mT, routes)
+    return h, activate(h, routes, form)
+
+
+def activate(h: Tensor, routes: Routes, form: Form) -> Tensor:
     weight = routes.weights[:, None]
     gate, up = _halves(h * weight if form.weight_before else h.to(weight.dtype), form)
     a = _ACTIVATE[form.activation](gate)
     if up is not None:
         a *= up
-    return h, (a if form.weight_before else a.mul_(weight)).to(x.dtype)
+    return (a if form.weight_before else a.mul_(weight)).to(h.dtype)
 
 
 def multiply_rows(rows: Tensor, matrices: Tensor, routes: Routes) -> Tensor:
@@ -87,8 +91,12 @@ def combine(rows: Tensor, routes: Routes) -> Tensor:
 
 
 def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
-    weight = routes.weights[:, None]
-    da = multiply_rows(dy.index_select(0, routes.tokens), down, routes).to(weight.dtype)
+    return activate_backward(multiply_rows(dy.index_select(0, routes.tokens), down, routes), h, routes, form)
+
+
+def activate_backward(da: Tensor, h: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor, Tensor]:
+    """What `project_back` returns, from the gradient of the unweighted A."""
+    weight, da = routes.weights[:, None], da.to(routes.weights.dtype)
     gate, up = _halves(h * weight if form.weight_before else h.to(weight.dtype), form)
     a = _ACTIVATE[form.activation](gate)
     dh = _ACTIVATE_BACKWARD[form.activation](da if up is None else da * up, gate)

@@ -34,7 +34,7 @@ class ParallelModel:
     steps, so that no microbatch casts a weight, and the largest gradients are added to their sums by the kernels.
 
     Args:
-        convert: changes the Transformer in place while it is on the meta device, with its local shapes.
+        convert: changes the Transformer in place while it is on the meta device, and its parameters are whole.
         allocate: false leaves it there until `allocate` is called, which may be under a `FakeTensorMode`.
 
     Attributes:
@@ -62,6 +62,8 @@ class ParallelModel:
         dealt = layout.stages(config.n_layers)
         numbers = range(mesh.pipeline.rank, len(dealt), layout.pipeline)
         self.module = self._local_module([layer for number in numbers for layer in dealt[number]])
+        if convert is not None:
+            convert(self.module)
         self._homes = {
             name: home_of(name, self._shapes[name], config, layout, mesh) for name, _ in self.module.named_parameters()
         }
@@ -69,8 +71,6 @@ class ParallelModel:
             dtype = execution.dtype if home.storage.size == 1 else torch.float32
             local = torch.empty(home.computed.local_shape, dtype=dtype, device="meta")
             replace_parameter(self.module, name, nn.Parameter(local, requires_grad=name not in frozen))
-        if convert is not None:
-            convert(self.module)
         # Tokens are counted in the backward pass, which one process never takes through a frozen beginning. A
         # pipeline does, so those layers must be told not to count.
         trained = (name for name in self._shapes if name not in frozen and not name.endswith("selection_bias"))

@@ -55,7 +55,7 @@ def convert(
     if not chosen:
         why = f"it skipped {'; '.join(left)}" if left else "there is no nn.Linear or dropless.MoE in it"
         raise DroplessError(f"convert found nothing to convert to {recipe} in this {type(module).__name__}: {why}.")
-    spared = [name for name, child in chosen.items() if _become_8_bit(child, recipe).is_spared()]
+    spared = [name for name, child in chosen.items() if _become_8_bit(child, recipe).spared]
     report = f"Converted to {recipe}: {_listed(list(chosen))}."
     if spared:
         report += f" Too thin to gain from 8 bits, and so still multiplied as before: {_listed(spared)}."
@@ -124,6 +124,7 @@ def _become_8_bit(module: nn.Module, recipe: str) -> Float8Linear | Float8Expert
         module.__class__ = type(type(module).__name__, (type(module), kind), {})
     assert isinstance(module, Float8Linear | Float8Experts)
     module.recipe, module.casts = recipe, None
+    module.spared = RECIPES[recipe].spares_thin and module.is_thin()
     return module
 
 

@@ -20,16 +20,17 @@ from dropless.torch_private import is_sharded_by_fsdp
 
 class Float8Linear(nn.Linear):
     recipe: str
+    spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
 
-    def is_spared(self) -> bool:
-        return RECIPES[self.recipe].spares_thin and is_thin_linear(self.weight.shape[1], self.weight.shape[0])
+    def is_thin(self) -> bool:
+        return is_thin_linear(self.in_features, self.out_features)
 
     def cast_weights(self, transposed: bool) -> list[Tensor]:
         return _cast_weight(self.weight, self.recipe, transposed)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.is_spared():
+        if self.spared:
             return super().forward(input)
         x, weight, device = input, self.weight, input.device.type
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
@@ -46,7 +47,7 @@ class Float8Linear(nn.Linear):
         return (y if self.bias is None else y + self.bias.to(y.dtype)).view(*x.shape[:-1], weight.shape[0])
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe}"
+        return f"{super().extra_repr()}, recipe={self.recipe}{', spared' * self.spared}"
 
 
 def _cast_weight(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
@@ -84,16 +85,17 @@ class _Product(torch.autograd.Function):
 
 class Float8Experts(Experts):
     recipe: str
+    spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
 
-    def is_spared(self) -> bool:
-        return RECIPES[self.recipe].spares_thin and are_thin_experts(*self.down.shape[1:])
+    def is_thin(self) -> bool:
+        return are_thin_experts(*self.down.shape[1:])
 
     def cast_weights(self, transposed: bool) -> list[Tensor]:
         return cast_weights(self.gate_up, self.down, RECIPES[self.recipe].experts.weights, transposed)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, live_pairs: int | None = None) -> Tensor:
-        if self.is_spared():
+        if self.spared:
             return super().forward(x, expert_ids, weights, live_pairs)
         arguments = operands(
             x, self.gate_up, self.down, expert_ids, weights, "silu", self.weight_before_experts, live_pairs,
@@ -106,7 +108,7 @@ class Float8Experts(Experts):
         return experts_in_8_bits(*arguments, casts, *scalings)[0]
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe}"
+        return f"{super().extra_repr()}, recipe={self.recipe}{', spared' * self.spared}"
 
 
 @contextlib.contextmanager
@@ -116,7 +118,7 @@ def weights_unchanged(model: nn.Module) -> Iterator[None]:
     The casts take two bytes a weight until the block ends. Weights that FSDP shards are still cast at each call.
     """
     converted = (module for module in model.modules() if isinstance(module, Float8Linear | Float8Experts))
-    held = [module for module in converted if not (module.casts or is_sharded_by_fsdp(module) or module.is_spared())]
+    held = [module for module in converted if not (module.casts or is_sharded_by_fsdp(module) or module.spared)]
     try:
         for module in held:
             module.casts = module.cast_weights(transposed=torch.is_grad_enabled())

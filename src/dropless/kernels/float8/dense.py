@@ -84,10 +84,13 @@ def _is_native(device: torch.device, left_scaling: str, right_scaling: str) -> b
     major = torch.cuda.get_device_capability(device)[0]
     if not (major >= 10 if left_scaling == "1x32" else major == 9):
         return False
-    a, b = (
-        quantize(uneven_values((200, 640), device), left_scaling),
-        quantize(uneven_values((272, 640), device), right_scaling),
-    )
+    return passes_trial(device, left_scaling, right_scaling)
+
+
+def passes_trial(device: torch.device, left_scaling: str, right_scaling: str) -> bool:
+    """False where torch lacks the product. One that differs from the emulation is refused."""
+    a = quantize(uneven_values((200, 640), device), left_scaling)
+    b = quantize(uneven_values((272, 640), device), right_scaling)
     try:
         found = _native(a, b, torch.bfloat16, fast=False)
     except NotImplementedError:  # torch's answer where its cuBLAS is too old

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dropless.kernels import experts as plain
 from dropless.kernels.backend import backend_for, backend_name
-from dropless.kernels.float8 import emulated
+from dropless.kernels.float8 import blackwell, emulated
 from dropless.kernels.float8.casts import quantize, quantize_both_ways
 from dropless.kernels.float8.formats import Quantized, gradient_type, scale_shape
 from dropless.kernels.interface import Routes
@@ -33,12 +33,14 @@ def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) 
     return [part for cast in casts for part in cast[:2]]
 
 
-def _products(like: Tensor) -> ModuleType:
-    if backend_name(like) == "hopper" and like.dtype in (torch.bfloat16, torch.float16):
+def _products(like: Tensor, scaling: str) -> ModuleType:
+    name = backend_name(like)
+    if name == "hopper" and like.dtype in (torch.bfloat16, torch.float16):
         from dropless.kernels.hopper import float8
 
         return float8
-    return emulated
+    wants_mx = name != "reference" and scaling == "1x32" and like.dtype == torch.bfloat16
+    return blackwell if wants_mx and blackwell.is_available(like.device) else emulated
 
 
 def _transposed(weight: Tensor, cast: list[Tensor], scaling: str) -> Quantized:
@@ -67,7 +69,7 @@ def experts_in_8_bits(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """As `experts`, with what `cast_weights` returned and the `Scalings`."""
     routes = plain.sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
-    products = _products(x)
+    products = _products(x, weights_scaling)
     first, second = (Quantized(casts[i].contiguous(), casts[i + 1].contiguous(), weights_scaling) for i in (0, 4))
     form = plain.form_of(gate_up, down, activation, weight_before)
     h, a = products.project_up(quantize(x, tokens_scaling), first, routes, form, rows_scaling, x.dtype)
@@ -100,7 +102,7 @@ def experts_down_backward_in_8_bits(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of H, of the router weights and of `down`, then the values and scales of the first."""
     pairs, dy = Routes(*routes), dy.contiguous()
-    products = _products(dy)
+    products = _products(dy, weights_scaling)
     dh, dh_cast, a, dweights = products.project_back(
         quantize(dy, tokens_scaling, gradient_type(tokens_scaling)),
         _transposed(down, cast, weights_scaling),
@@ -129,7 +131,7 @@ def experts_up_backward_in_8_bits(
     """The gradients of x and of `gate_up`."""
     pairs, rows = Routes(*routes), None
     if want_x:
-        products = _products(x)
+        products = _products(x, weights_scaling)
         left = Quantized(dh_cast[0], dh_cast[1], rows_scaling)
         rows = products.multiply_rows(left, _transposed(gate_up, cast, weights_scaling), pairs, x.dtype)
     return plain.up_gradients(rows, dh, gate_up, x, pairs, want_gate_up, gate_up_sum)

@@ -37,6 +37,7 @@ class Tolerances(NamedTuple):
 
 # A lost or doubled reduction makes an error of 0.5 or more.
 TOLERANCES = {"float32": Tolerances(1e-4, 1e-4, 2e-3), "bfloat16": Tolerances(5e-2, 5e-3, 5e-2)}
+EIGHT_BIT_TOLERANCES = Tolerances(0.25, 1e-2, 0.15)  # rounding to 8 bits alone moves gradients by about 0.1
 
 
 class Difference(NamedTuple):
@@ -80,6 +81,8 @@ class _WatchedAdamW(AdamW):
 def compare(job: Job, device: torch.device) -> Comparison:
     """Call on every rank; all get the same result."""
     allowed = TOLERANCES[str(job.execution.dtype).removeprefix("torch.")]
+    if job.config.quantize.recipe is not None:
+        allowed = EIGHT_BIT_TOLERANCES
     model = build_model(job, device)
     model.initialize(job.config.debug.seed)
     optimizer, replay = _WatchedAdamW(model, job), Replay(model)

@@ -1,0 +1,118 @@
+"""Train one model in bf16 and in 8 bits, and compare the validation losses.
+
+    python benchmarks/convergence.py                     bf16 with two seeds, float8 and mxfp8
+    python benchmarks/convergence.py float8_blockwise    bf16 with two seeds, and this recipe
+    python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
+
+The model has 103M parameters in four layers of 32 experts, and no product in it is one that `float8` spares. It reads
+30M bytes of the built-in text, once. The runs share one GPU at the same time. A table is printed, and the curves are
+drawn in OUT/convergence.svg.
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+SETTINGS = {
+    "preset": "moe_1b",
+    "model.dim": 512,
+    "model.n_layers": 4,
+    "model.n_heads": 8,
+    "model.n_kv_heads": 2,
+    "model.top_k": 2,
+    "model.vocab_size": 384,
+    "training.seq_len": 256,
+    "training.local_batch_size": 128,
+    "training.steps": 916,
+    "optimizer.lr": 1.5e-3,
+    "lr_scheduler.warmup_steps": 80,
+    "lr_scheduler.decay_ratio": 0.5,
+    "compile.enable": False,  # compiling would take longer than it saves
+    "metrics.log_freq": 100,
+    "validation.enable": True,
+    "validation.seq_len": -1,
+    "validation.local_batch_size": 128,
+    "validation.steps": -1,
+    "validation.freq": 100,
+}
+COLOURS = ("#222222", "#999999", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
+Curve = list[tuple[int, float]]  # tokens, validation loss
+
+
+def run(settings: dict[str, Any], flags: list[str]) -> Curve:
+    # Imported here, so that the first process starts the others without waiting for torch.
+    from dropless.train.arguments import read_arguments
+    from dropless.train.job import resolve
+    from dropless.train.launch import showing_notices
+    from dropless.train.run import train
+    from dropless.train.settings import build_config
+
+    with showing_notices():
+        train(resolve(build_config(settings | read_arguments(flags)), 1))
+    rows = map(json.loads, Path(settings["job.dump_folder"], "metrics.jsonl").read_text().splitlines())
+    return [(row["tokens"], row["val_loss"]) for row in rows if "val_loss" in row]
+
+
+def draw(curves: dict[str, Curve]) -> str:
+    """On the left the losses, and on the right their differences from the first run's."""
+    curves = {name: curve[1:] for name, curve in curves.items()}  # the untrained model's would flatten the rest
+    base = next(iter(curves.values()))
+    gaps = {
+        name: [(tokens, 100 * (loss / first - 1)) for (tokens, loss), (_, first) in zip(curve, base, strict=True)]
+        for name, curve in curves.items()
+    }
+    legend = (
+        f'<text x="{60 + 120 * i}" y="295" fill="{COLOURS[i]}" font-weight="bold">— {name}</text>'
+        for i, name in enumerate(curves)
+    )
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 310" font-family="sans-serif" font-size="12">'
+        f'<rect width="880" height="310" fill="white"/>{panel(curves, "Validation loss, nats a byte", 60)}'
+        f"{panel(gaps, 'Difference from bf16, %', 500)}{''.join(legend)}</svg>\n"
+    )
+
+
+def panel(curves: dict[str, Curve], title: str, left: int) -> str:
+    tokens, values = zip(*(point for curve in curves.values() for point in curve), strict=True)
+    low, span = min(values), max(values) - min(values) or 1
+    parts = [f'<text x="{left}" y="20" font-weight="bold">{title}</text>']
+    for tick in range(5):
+        x, y = left + 85 * tick, 250 - 54 * tick
+        parts.append(f'<path d="M{left} {y}h340" stroke="#e5e5e5"/>')
+        parts.append(f'<text x="{left - 6}" y="{y + 4}" text-anchor="end">{low + span * tick / 4:.2f}</text>')
+        label = f"{max(tokens) * tick / 4e6:.3g}M" if tick else "0 tokens"
+        parts.append(f'<text x="{x}" y="270" text-anchor="middle">{label}</text>')
+    for colour, curve in zip(COLOURS, curves.values(), strict=False):
+        points = " ".join(f"{left + 340 * x / max(tokens):.1f},{250 - 216 * (y - low) / span:.1f}" for x, y in curve)
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+    return "".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipes", nargs="*", default=["float8", "mxfp8"])
+    parser.add_argument("--out", type=Path, default=Path("outputs/convergence"))
+    parser.add_argument("--one-seed", action="store_true", help="leave out the second bf16 run")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    options, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    runs: dict[str, dict[str, Any]] = {"bf16": {}} | ({} if options.one_seed else {"bf16_seed_1": {"debug.seed": 1}})
+    runs |= {recipe: {"quantize.recipe": recipe} for recipe in options.recipes}
+    with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as processes:
+        started = {
+            name: processes.submit(run, SETTINGS | own | {"job.dump_folder": str(options.out / name)}, flags)
+            for name, own in runs.items()
+        }
+        curves = {name: future.result() for name, future in started.items()}
+    print("| Run | Tokens | Validation loss | Against bf16 |\n|---|---|---|---|")
+    for name, curve in curves.items():
+        tokens, loss = curve[-1]
+        print(f"| {name} | {tokens:,} | {loss:.4f} | {loss / curves['bf16'][-1][1] - 1:+.2%} |")
+    (options.out / "convergence.svg").write_text(draw(curves), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Which modules `convert` takes in anyone's model, what it says, and what it leaves intact."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+import dropless
+from dropless.models.build import build_model
+from tests.parallel.jobs import MODELS
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Tagged(nn.Linear):
+    tag = "kept"
+
+
+def container(**children):
+    return nn.Sequential(OrderedDict(children))
+
+
+def foreign_model():
+    moe = container(gate=nn.Linear(8, 2), experts=nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]))
+    mlp = container(gate=nn.Linear(8, 8), output=nn.Linear(8, 8))
+    block = container(attention=nn.MultiheadAttention(8, 2), moe=moe, mlp=mlp, scaled=Scaled(8, 8))
+    return container(embed=nn.Embedding(11, 8), blocks=nn.ModuleList([block]), to_logits=nn.Linear(8, 11))
+
+
+def test_routers_and_the_output_projection_stay_and_the_report_says_why(caplog):
+    names = dropless.convert(foreign_model(), "float8")
+    assert names == [f"blocks.0.{name}" for name in ("moe.experts.0", "moe.experts.1", "mlp.gate", "mlp.output")]
+    for expected in (
+        "blocks.*.moe.experts.* x 2",
+        "blocks.0.moe.gate (a router)",
+        "to_logits (the output projection)",
+        "blocks.0.scaled (it has a forward method of its own)",
+        "blocks.0.attention.out_proj (its parent reads its weight without calling it)",
+    ):
+        assert expected in caplog.text
+
+
+def test_patterns_override_the_defaults():
+    assert dropless.convert(foreign_model(), "mxfp8", include=["*.moe.*", "to_logits"], exclude="experts.1") == [
+        "blocks.0.moe.gate",
+        "blocks.0.moe.experts.0",
+        "to_logits",
+    ]
+
+
+def test_a_model_of_transformers_converts_and_computes_nearly_the_same():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
+    tokens = torch.randint(50, (2, 9))
+    expected = model(tokens).logits
+    names = dropless.convert(model, "float8")
+    assert len(names) == 7 and "lm_head" not in names
+    assert 0 < (model(tokens).logits - expected).norm() / expected.norm() < 0.05
+
+
+def test_our_output_projection_is_refused_as_the_loss_would_pass_it_by():
+    model = build_model(MODELS["mixtral"], seed=0)
+    assert "output" not in dropless.convert(model, "float8")
+    with pytest.raises(dropless.DroplessError, match=r"output \(its parent reads its weight"):
+        dropless.convert(model, "float8", include="output")
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (nn.Linear(4, 4), {"recipe": "fp8"}, "recipe is 'fp8'; use one of float8, "),
+        (nn.ReLU(), {}, "there is no nn.Linear or dropless.MoE in it"),
+        (nn.Conv1d(4, 4, 1), {}, "neither an nn.Linear nor the experts"),
+        (nn.LazyLinear(4), {}, "no floating-point weights yet"),
+        (container(a=nn.Linear(4, 4)), {"include": "b"}, r"nothing to convert .* a \(left out by the patterns\)"),
+        ({"weight": torch.ones(4, 4)}, {}, "not a dict"),
+    ],
+)
+def test_a_conversion_that_would_do_nothing_is_refused(module, options, message):
+    with pytest.raises(dropless.DroplessError, match=message):
+        dropless.convert(module, **options)
+
+
+def test_keys_parameters_hooks_and_an_earlier_optimizer_survive():
+    layer, calls = dropless.MoE(32, 16, 2, 2, shared_experts=1), []
+    before, optimizer = copy.deepcopy(layer.state_dict()), torch.optim.SGD(layer.parameters(), 0.1)
+    layer.shared_experts.down.register_forward_hook(lambda *_: calls.append(1))
+    dropless.convert(layer, "float8")
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    layer(torch.randn(7, 32)).square().sum().backward()
+    optimizer.step()
+    assert calls == [1]
+    assert not any(torch.equal(weight, before[name]) for name, weight in layer.named_parameters())
+
+
+def test_a_converted_layer_can_be_copied_pickled_and_converted_again():
+    layer, x = dropless.MoE(32, 16, 2, 2, shared_experts=1), torch.randn(7, 32)
+    other = copy.deepcopy(layer)
+    dropless.convert(layer, "float8")
+    assert torch.equal(pickle.loads(pickle.dumps(copy.deepcopy(layer)))(x), layer(x))
+    assert dropless.convert(layer, "mxfp8") == dropless.convert(other, "mxfp8")
+    assert torch.equal(layer(x), other(x))
+
+
+def test_a_subclass_keeps_its_class_and_a_parametrised_weight_is_used():
+    layer, x = Tagged(32, 32), torch.randn(7, 32)
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanhshrink())
+    expected = layer(x) - layer.bias
+    assert dropless.convert(layer, "float8") == [""]
+    assert isinstance(layer, Tagged)
+    assert 0.01 < (layer(x) - layer.bias - expected).norm() / expected.norm() < 0.12
+
+
+def test_a_layer_on_the_meta_device_converts_and_gives_shapes():
+    layer = dropless.MoE(32, 16, 2, 2, shared_experts=1, device="meta")
+    dropless.convert(layer, "mxfp8")
+    layer(torch.empty(3, 7, 32, device="meta")).sum().backward()
+    assert layer.experts.down.grad.shape == (2, 32, 16)
+
+
+def test_a_wrong_input_is_named():
+    layer = nn.Linear(4, 4)
+    dropless.convert(layer)
+    with pytest.raises(dropless.DroplessError, match=r"float32 \[2, 5\] on cpu; this layer takes"):
+        layer(torch.ones(2, 5))
