@@ -34,7 +34,7 @@ class ParallelModel:
     steps, so that no microbatch casts a weight, and the largest gradients are added to their sums by the kernels.
 
     Args:
-        convert: changes the Transformer in place while it is on the meta device, and its parameters are whole.
+        convert: changes the Transformer in place while it is on the meta device and still whole.
         allocate: false leaves it there until `allocate` is called, which may be under a `FakeTensorMode`.
 
     Attributes:
@@ -61,9 +61,7 @@ class ParallelModel:
 
         dealt = layout.stages(config.n_layers)
         numbers = range(mesh.pipeline.rank, len(dealt), layout.pipeline)
-        self.module = self._local_module([layer for number in numbers for layer in dealt[number]])
-        if convert is not None:
-            convert(self.module)
+        self.module = self._local_module([layer for number in numbers for layer in dealt[number]], convert)
         self._homes = {
             name: home_of(name, self._shapes[name], config, layout, mesh) for name, _ in self.module.named_parameters()
         }
@@ -97,11 +95,13 @@ class ParallelModel:
         if allocate:
             self.allocate()
 
-    def _local_module(self, layers: list[int]) -> Transformer:
+    def _local_module(self, layers: list[int], convert: Callable[[Transformer], object] | None) -> Transformer:
         """On the meta device, with only this rank's layers and its seams filled."""
         mesh = self.mesh
         with torch.device("meta"):
             model = Transformer(self.config)
+        if convert is not None:
+            convert(model)
         model.layers = nn.ModuleDict({str(layer): model.layers[str(layer)] for layer in layers})
         first, last = mesh.pipeline.rank == 0, mesh.pipeline.rank == mesh.pipeline.size - 1
         for name, needed in [("embedding", first or (last and model.output is None)), ("norm", last), ("output", last)]:
