@@ -78,7 +78,7 @@ def _multiply(left: Quantized, matrices: Quantized, routes: Routes, gathered: bo
     places = (rows + shifts[torch.searchsorted(routes.offsets[1:].contiguous(), rows, right=True)]).long()
     sources = rows.new_zeros((num_rows // _TILE + num_experts + 1) * _TILE)  # padding repeats the first row
     sources[places] = routes.tokens.clamp(0, len(left.data) - 1) if gathered else rows
-    product = F.scaled_grouped_mm(
+    product = F.scaled_grouped_mm(  # type: ignore[attr-defined]
         left.data.view(torch.uint8).index_select(0, sources).view(left.data.dtype),
         matrices.data.mT,
         swizzle(left.scale.index_select(0, sources)).view(len(sources), -1),

@@ -33,8 +33,8 @@ def quantize_both_ways(
     x = x.detach()
     # Outside the operator, so that the compiler can fold this pass into the kernel that makes x.
     largest = _largest(x) if scaling in ("tensor", "matrix") and (plain or transposed) else None
-    parts = cast_to_8_bits(x, largest, scaling, dtype, plain, transposed)
-    return Quantized(*parts[:2], scaling), Quantized(*parts[2:], scaling)
+    data, scale, data_t, scale_t = cast_to_8_bits(x, largest, scaling, dtype, plain, transposed)
+    return Quantized(data, scale, scaling), Quantized(data_t, scale_t, scaling)
 
 
 def _fake_cast(x: Tensor, _: Any, scaling: str, dtype: torch.dtype, plain: bool, transposed: bool) -> tuple:
@@ -52,7 +52,8 @@ def cast_to_8_bits(
     """The values and scales of x, then those of its transpose. `largest` is each matrix's, where that is needed."""
     parts = list(_fake_cast(x, largest, scaling, dtype, plain, transposed))
     if x.numel() == 0 or not (plain or transposed):
-        parts[1].fill_(1), parts[3].fill_(1)
+        for scale in parts[1::2]:
+            scale.fill_(1)
     elif _has_kernel(x):
         from dropless.kernels.triton.casts import cast_into
 

@@ -111,7 +111,7 @@ def experts_down_backward_in_8_bits(
         plain.form_of(h, down, activation, weight_before),
         rows_scaling,
     )
-    return dh, dweights, plain.down_gradient(dy, a, down, pairs, want_down, down_sum), *dh_cast[:2]
+    return dh, dweights, plain.down_gradient(dy, a, down, pairs, want_down, down_sum), dh_cast.data, dh_cast.scale
 
 
 @operator(plain.fake_up_backward)
