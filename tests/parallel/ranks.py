@@ -1,6 +1,7 @@
 """Run a function in several ranks. They are forked from a server that has done the imports, so they start at once."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -48,6 +49,7 @@ def run_ranks(count, function, *args, timeout=240):
 
 
 def _rank(rank, count, folder, function, args):
+    gc.freeze()  # or a collection would copy every page that the fork shares
     torch.set_num_threads(1)
     torch.manual_seed(0)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")

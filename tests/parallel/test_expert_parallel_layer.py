@@ -1,6 +1,11 @@
 """`shard_experts` on a layer of the user's own, against the whole layer on all ranks' tokens."""
 
+import contextlib
 import copy
+import io
+import re
+import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -82,10 +87,10 @@ def test_a_token_is_sent_once_to_each_rank_that_needs_it():
     ]
 
 
-def compiled_routings(backend):
+def compiled_routings():
     whole = dropless.MoE(DIM, 8, 4, 2, shared_experts=1, aux_loss=0.1)
     layer = sharded_copy(whole)
-    layer.compile(fullgraph=True, backend=backend)
+    layer.compile(fullgraph=True, backend="aot_eager")
     compare(whole, layer, [9, 9])
     with torch.compiler.set_stance("fail_on_recompile"):
         for bias in ([0, 0, 0, 0], [10, 10, 0, 0], [0, 10, 0, 10]):
@@ -95,7 +100,7 @@ def compiled_routings(backend):
 
 
 def test_a_compiled_layer_serves_every_routing_with_one_graph():
-    run_ranks(2, compiled_routings, "aot_eager")
+    run_ranks(2, compiled_routings)
 
 
 def refusals():
@@ -111,3 +116,19 @@ def test_what_cannot_be_sharded_is_refused():
     with pytest.raises(DroplessError, match="init_process_group"):
         shard_experts(dropless.MoE(DIM, 8, 4, 1))
     run_ranks(2, refusals)
+
+
+def example(path):
+    with (
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch("torch.cuda.is_available", return_value=False),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(path)
+    return printed.getvalue()
+
+
+def test_the_example_trains(pytestconfig):
+    printed, _ = run_ranks(2, example, str(pytestconfig.rootpath / "examples" / "expert_parallel.py"))
+    first, _, last = map(float, re.findall(r"loss (\S+),", printed))
+    assert last < first < 0.3

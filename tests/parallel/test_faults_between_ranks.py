@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -135,7 +134,6 @@ def casts_and_sums(layout):
     for name, parameter in model.module.named_parameters():
         parameter.register_hook(lambda grad, name=name: None if grad is None else handed_to_autograd.append(name))
     model.forward_backward([text(2)])
-    dist.barrier()
     kept = [shard for shard in model.shards if shard.compute is not None]
     assert all(shard.compute.data_ptr() == model.module.get_parameter(shard.name).data_ptr() for shard in kept)
     assert all(shard.gradient.dtype == torch.float32 and shard.gradient.any() for shard in model.shards)

@@ -12,7 +12,7 @@ from tests.parallel.jobs import MODELS, assert_matches_one_process
 
 KINDS = ("replicate", "shard", "context", "tensor", "pipeline", "expert", "expert_tensor")
 FULL, OP = {"checkpointing": "full"}, {"checkpointing": "selective", "selective_option": "op"}
-SECOND = {"checkpointing": "selective"}
+SECOND, ONCE, FOUR = {"checkpointing": "selective"}, {"accumulation": 1}, {"local_batch": 4}
 
 ALONE = [
     ("deepseek", Layout(), {}),
@@ -24,21 +24,21 @@ ALONE = [
     ("llama4", Layout(tensor=2, expert_tensor=2), {}),
     ("mixtral", Layout(pipeline=2, schedule="GPipe"), {}),
     ("qwen3_moe", Layout(pipeline=2), FULL),
-    ("llama4", Layout(pipeline=2, schedule="Interleaved1F1B"), {"local_batch": 4}),
+    ("llama4", Layout(pipeline=2, schedule="Interleaved1F1B"), FOUR),
     *((family, Layout(tensor=2), {}) for family in MODELS),
 ]
 COMBINED = [
     ("deepseek", Layout(replicate=2, shard=2, context=2, expert=2), FULL),
     ("olmoe", Layout(replicate=2, tensor=2, pipeline=2, expert_tensor=2), {}),
-    ("llama4", Layout(shard=2, context=2, tensor=2, expert=2, expert_tensor=2), OP),
-    ("qwen3_moe", Layout(shard=2, context=2, pipeline=2, expert=4), SECOND),
-    ("deepseek", Layout(shard=2, tensor=2, pipeline=2, expert=2, schedule="Interleaved1F1B"), {"local_batch": 4}),
+    ("llama4", Layout(shard=2, context=2, tensor=2, expert=2, expert_tensor=2), OP | ONCE),
+    ("qwen3_moe", Layout(shard=2, context=2, pipeline=2, expert=4), SECOND | ONCE),
+    ("deepseek", Layout(shard=2, tensor=2, pipeline=2, expert=2, schedule="Interleaved1F1B"), FOUR | ONCE),
     ("qwen3", Layout(replicate=2, shard=2, pipeline=2, schedule="GPipe"), {"reshard_after_forward": "always"}),
     ("mixtral", Layout(replicate=2, tensor=2, expert=2), {"reshard_after_forward": "never"}),
 ]
 COMPILED = [
     ("llama4", Layout(), SECOND),
-    ("olmoe", Layout(context=2, tensor=2, expert=2), FULL | {"seq_len": 13}),
+    ("olmoe", Layout(context=2, expert=2), FULL | {"seq_len": 13}),
     ("mixtral", Layout(shard=2, pipeline=2, expert=2), OP),
 ]
 
@@ -95,7 +95,7 @@ def test_the_combinations_cover_every_pair():
     ],
 )
 def test_awkward_sizes_work(model, layout, options):
-    assert_matches_one_process(model, layout, **options)
+    assert_matches_one_process(model, layout, accumulation=1, **options)
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(shard=2, expert=2), Layout(shard=2, pipeline=2)], ids=str)

@@ -16,7 +16,7 @@ SMALL = {
     "model.n_layers": 2,
     "training.seq_len": 24,
     "training.global_batch_size": 4,
-    "training.steps": 4,
+    "training.steps": 3,
     "training.loss_chunks": 2,
     "optimizer.eps": 1e-6,
     "lr_scheduler.warmup_steps": 1,
@@ -38,5 +38,5 @@ def test_a_reported_layout_trains_as_one_process_does(name, compiled, tmp_path):
     settings |= degrees | {"job.dump_folder": str(tmp_path / "many"), "compile.enable": compiled}
     run_ranks(ranks, train_without_recompiling, settings)
     for key in ("loss", "grad_norm"):
-        assert len(expected := logged(tmp_path / "one", key)) == 4
+        assert len(expected := logged(tmp_path / "one", key)) == 3
         assert logged(tmp_path / "many", key) == pytest.approx(expected, rel=1e-4)

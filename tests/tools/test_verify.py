@@ -85,7 +85,8 @@ def test_a_planted_fault_fails_and_is_named(fault, arguments, named):
     results = run_ranks(2, command, f"--tp 2 --ep 2 {arguments}", fault)
     assert [status for status, _ in results] == [1, 1]
     assert re.search(f"FAILED: .* in {named}", results[0][1]), results[0][1]
-    assert ("DISAGREES" in re.search(".*routed otherwise.*", results[0][1])[0]) >= ("bias" in named)
+    if fault is start_one_rank_with_another_bias:  # Replaying the reference's choices does not hide it.
+        assert re.search("routed otherwise.*DISAGREES", results[0][1])
 
 
 @pytest.mark.parametrize("preset", sorted(set(PRESETS) - {"demo"}))

@@ -24,12 +24,14 @@ class Route(NamedTuple):
     sizes: Tensor  # [2, P] on the host: rows sent to and received from each rank
 
 
-def _exchange(received: Tensor, sent: Tensor, group: str, *sizes: list[int]) -> Tensor:
-    """A blocking all-to-all; `sizes` are the rows received from and sent to each rank, if they are not all equal."""
+def _exchange(
+    received: Tensor, sent: Tensor, group: str, incoming: list[int] | None = None, outgoing: list[int] | None = None
+) -> Tensor:
+    """A blocking all-to-all; the lists give the rows from and to each rank, if they are not all equal."""
     ranks = group_named(group)
     if dist.get_backend(ranks) == "fake":  # A rank that is measured alone stands in for its peers.
         return received.copy_(sent)
-    dist.all_to_all_single(received, sent.contiguous(), *sizes, group=ranks)
+    dist.all_to_all_single(received, sent.contiguous(), incoming, outgoing, group=ranks)
     return received
 
 
@@ -37,10 +39,10 @@ def _fake_plan(ids: Tensor, local_experts: int, copies: int, group: str) -> tupl
     tokens, top_k = ids.shape
     ranks = group_named(group).size()
     reach = min(top_k * copies, ranks)
+    counts: list[Any] = [tokens * reach, tokens * reach, tokens * top_k * copies]  # for a trace: an even routing
     if has_symbolic_sizes(ids):
-        sent, received, pairs = (torch.library.get_ctx().new_dynamic_size() for _ in range(3))
-    else:  # A trace of one rank: take the routing to be even.
-        sent, received, pairs = tokens * reach, tokens * reach, tokens * top_k * copies
+        counts = [torch.library.get_ctx().new_dynamic_size() for _ in counts]
+    sent, received, pairs = counts
     return (
         ids.new_empty(sent, dtype=torch.int64),
         ids.new_empty(tokens, reach, dtype=torch.int64),

@@ -44,7 +44,8 @@ class Stage(nn.Module):
         self.vocabulary = even_run(model.config.vocab_size, tensor.size, tensor.rank)
         self.embedding = model.embedding if first or (last and model.output is None) else None
         self.blocks = nn.ModuleList(BlockCall(_block(model, layer), block_runner(how, layer)) for layer in layers)
-        self.norm, self.output = (model.norm, model.output) if last else (None, None)
+        self.norm: nn.Module | None = model.norm if last else None
+        self.output: nn.Module | None = model.output if last else None
         self.loss = functools.partial(
             model.loss,
             chunks=how.loss_chunks,
