@@ -90,7 +90,10 @@ def test_a_nan_stays_in_its_own_token_and_experts(place):
 
 def test_a_token_does_not_depend_on_its_batch(place):
     (x, gate_up, down, ids, weights), _ = make_case(place, 200, 40, 24, 5, 2)
-    whole, alone = apply_experts(x, gate_up, down, ids, weights), apply_experts(x[7:8], gate_up, down, ids[7:8], weights[7:8])
+    whole, alone = (
+        apply_experts(x, gate_up, down, ids, weights),
+        apply_experts(x[7:8], gate_up, down, ids[7:8], weights[7:8]),
+    )
     torch.testing.assert_close(alone, whole[7:8], **({"rtol": 0, "atol": 0} if place.device == "cuda" else {}))
 
 

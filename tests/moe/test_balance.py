@@ -30,7 +30,9 @@ def test_the_losses_are_taken_per_sequence_without_padding_and_scaled(score):
     (aux + z).backward()
     figures = dropless.update_balance(layer)[""]
     found = [x.grad, layer.router.weight.grad, figures.aux_loss, figures.z_loss]
-    torch.testing.assert_close([each.double() for each in found], [wide.grad, router.grad, aux, z], rtol=1e-4, atol=1e-9)
+    torch.testing.assert_close(
+        [each.double() for each in found], [wide.grad, router.grad, aux, z], rtol=1e-4, atol=1e-9
+    )
     assert figures.tokens_per_expert.sum() == 2 * sum(lengths)
 
 

@@ -71,7 +71,8 @@ def operands(
     gate_up_sum, down_sum = gradient_sums if gradient_sums is not None and x.requires_grad else (None, None)
     gate_up, gate_up_sum = _divert_gradient(gate_up, gate_up_sum)
     down, down_sum = _divert_gradient(down, down_sum)
-    weights = weights.to(torch.promote_types(x.dtype, torch.float32))
+    if weights.dtype != (wide := torch.float64 if x.dtype == torch.float64 else torch.float32):
+        weights = weights.to(wide)
     num_rows = expert_ids.numel() if live_pairs is None else live_pairs
     return x, gate_up, down, expert_ids, weights, gate_up_sum, down_sum, num_rows, activation, weight_before
 
@@ -96,7 +97,7 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights
         )
     if not x.is_floating_point() or expert_ids.is_floating_point():
         raise DroplessError(f"x is {x.dtype} and expert_ids {expert_ids.dtype}; they must hold floats and integers.")
-    if any(tensor.device != x.device for tensor in (gate_up, down, expert_ids, weights)):
+    if not x.device == gate_up.device == down.device == expert_ids.device == weights.device:
         raise DroplessError(
             f"x is on {x.device}, gate_up on {gate_up.device}, down on {down.device}, expert_ids on "
             f"{expert_ids.device} and weights on {weights.device}; move them to one device."

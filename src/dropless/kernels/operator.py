@@ -48,18 +48,23 @@ def shortcut(declared: Any, save: Callable[..., None] | None = None, backward: A
         direct = node.apply
 
     def call(first: torch.Tensor, *rest: Any) -> Any:
-        if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta or dispatch_is_watched():
-            return declared(first, *rest)
-        return direct(first, *rest)
+        return direct(first, *rest) if untraced(first) else declared(first, *rest)
 
     return call
+
+
+def untraced(tensor: torch.Tensor) -> bool:
+    """Whether operations on this tensor simply run, with no compiler, subclass or mode that needs to see them."""
+    return not (
+        torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta or dispatch_is_watched()
+    )
 
 
 def _on_its_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kernels launch on the current GPU, which need not be the one that holds the first argument."""
 
     def run(first: torch.Tensor, *rest: Any) -> Any:
-        if first.is_cuda and first.device.index != torch.cuda.current_device():
+        if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
                 return function(first, *rest)
         return function(first, *rest)

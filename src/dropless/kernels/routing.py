@@ -10,7 +10,7 @@ from dropless.kernels.operator import operator, shortcut
 
 
 def _logit_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    return torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
+    return torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
 
 
 @operator(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=_logit_dtype(x, weight)))
@@ -31,7 +31,7 @@ def _backward(ctx: Any, dlogits: Tensor, dx: Tensor | None = None) -> tuple[Tens
     x, weight = ctx.saved_tensors
     dlogits = dlogits.to(x.dtype)
     want_x, want_weight = ctx.needs_input_grad
-    dweight = (dlogits.T @ x).to(weight.dtype) if want_weight else None
+    dweight = dlogits.T.mm(x) if want_weight else None  # autograd casts it to the weight's type
     if want_x:
         dx = dlogits @ weight.to(x.dtype) if dx is None else dx.addmm_(dlogits, weight.to(x.dtype))
     return dx, dweight

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dropless.kernels.backend import backend_for
-from dropless.kernels.operator import operator, shortcut
+from dropless.kernels.operator import operator, shortcut, untraced
 from dropless.kernels.routing import count_experts
 from dropless.moe.experts import Device
 from dropless.moe.router import Router
@@ -56,15 +56,30 @@ class Balance(nn.Module):
         self.follow(fn(self.loss_scale).device)
         return self
 
-    def forward(self, carrier: Tensor, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
+    def attach(
+        self,
+        carrier: Tensor,
+        logits: Tensor,
+        expert_ids: Tensor,
+        mask: Tensor | None,
+        shape: tuple[int, int],
+        score: str,
+    ) -> Tensor:
         """Return `carrier`, so tied to the losses and counts that its backward pass applies them.
 
-        `logits` is [B, S, E], `expert_ids` [B, S, K] and `mask` [B, S], for B sequences.
+        `logits` is [T, E], `expert_ids` [T, K] and `mask` [T]. `shape` is the number of sequences and their length.
         """
         self.follow(logits.device)
         if mask is not None:
             expert_ids = expert_ids.where(mask[..., None], -1)
-        losses = self._losses(logits, expert_ids, mask, score) if self.aux_loss or self.z_loss else None
+        losses = None
+        if self.aux_loss or self.z_loss:
+            mask = None if mask is None else mask.view(shape)
+            losses = self._losses(logits.unflatten(0, shape), expert_ids.unflatten(0, shape), mask, score)
+        if losses is None and untraced(carrier):
+            # The same count as the operator's, at a fraction of its time on the host.
+            carrier.register_hook(lambda _: _add_counts(self.tokens_per_expert, expert_ids))
+            return carrier
         return _attach(carrier, losses, expert_ids, self.tokens_per_expert, self.loss_totals, self.loss_scale)
 
     def _losses(self, logits: Tensor, expert_ids: Tensor, mask: Tensor | None, score: str) -> Tensor:
@@ -107,11 +122,15 @@ def tally_balance(
     The writes are undeclared and leave the version counters alone: a pipeline has several forward passes in flight,
     all holding the totals.
     """
-    backend_for(expert_ids).count(expert_ids.reshape(1, -1).contiguous(), tokens.data[None])
+    _add_counts(tokens, expert_ids)
     if losses is None:
         return grad.clone(memory_format=torch.contiguous_format), grad.new_empty(2)
     loss_totals.data.addcmul_(losses.detach().float(), scale)
     return grad.clone(memory_format=torch.contiguous_format), scale.to(losses.dtype).repeat(2)
+
+
+def _add_counts(tokens: Tensor, expert_ids: Tensor) -> None:
+    backend_for(expert_ids).count(expert_ids.reshape(1, -1).contiguous(), tokens.data.unsqueeze(0))
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -98,23 +98,20 @@ class MoE(nn.Module):
             raise DroplessError(f"The input is {list(x.shape)}; its last axis must be dim, which is {self.dim}.")
         if token_mask is not None and token_mask.shape != x.shape[:-1]:
             raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
-        expert_ids, weights, logits, tokens = self.router(x.reshape(-1, self.dim), self.dispatcher is run_locally)
-
-        def balanced(carrier: Tensor) -> Tensor:
-            shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
-            mask = None if token_mask is None else token_mask.reshape(shape).bool()
-            return self.balance(
-                carrier, logits.unflatten(0, shape), expert_ids.unflatten(0, shape), mask, self.router.score
-            )
+        router, flat = self.router, x.ndim == 2
+        tokens = x if flat else x.reshape(-1, self.dim)
+        expert_ids, weights, logits, tokens = router(tokens, self.dispatcher is run_locally)
+        mask = None if token_mask is None else token_mask.reshape(-1).bool()
+        shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
 
         # Balancing rides on a tensor that has a backward pass: the small weights if they have one, else the output.
         if self.training and weights.requires_grad:
-            weights = balanced(weights)
+            weights = self.balance.attach(weights, logits, expert_ids, mask, shape, router.score)
         shared = None if self.shared_experts is None else functools.partial(self.shared_experts, tokens)
         y = self.dispatcher(self.experts, tokens, expert_ids, weights, shared)
         if self.training and y.requires_grad and not weights.requires_grad:
-            y = balanced(y)
-        return y.view(x.shape)
+            y = self.balance.attach(y, logits, expert_ids, mask, shape, router.score)
+        return y if flat else y.view(x.shape)
 
 
 def _follow_router(layer: MoE, _: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dropless.kernels.float8 import emulated
-from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, Quantized, gradient_type, scale_shape
+from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, Quantized, empty_cast, gradient_type
 from dropless.kernels.hopper import maps, products, variants
 from dropless.kernels.interface import Form, Routes
 from dropless.kernels.triton.combine import sum_parts
@@ -24,8 +24,9 @@ def project_up(
     kernel = _kernel("project_up", x, gate_up, width, routes, form, dtype, fused)
     if kernel is None:
         return emulated.project_up(x, gate_up, routes, form, scaling, dtype)
-    h = x.data.new_empty(len(routes.tokens), gate_up.data.shape[1], dtype=dtype)
-    a, cast = (None, _empty_cast(h[:, :width], scaling)) if fused else (h.new_empty(len(h), width), None)
+    h = x.data.new_empty(routes.tokens.shape[0], gate_up.data.shape[1], dtype=dtype)
+    shape = h.shape[0], width
+    a, cast = (None, empty_cast(h, shape, scaling, E4M3)) if fused else (h.new_empty(shape), None)
     scales = _scales(x, gate_up, routes, cast, gathered=True)
     products.launch(kernel, routes, h, right_map=_map(gate_up, width), gathered=x.data, activation=a, float8=scales)
     if a is not None:
@@ -39,7 +40,7 @@ def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: t
     kernel = _kernel("multiply_rows", rows, matrices, width, routes, None, dtype, False)
     if kernel is None:
         return emulated.multiply_rows(rows, matrices, routes, dtype)
-    out = rows.data.new_empty(len(rows.data), width, dtype=dtype)
+    out = rows.data.new_empty(rows.data.shape[0], width, dtype=dtype)
     left_map, scales = maps.ragged_rows(_in_pairs(rows)), _scales(rows, matrices, routes, None, gathered=False)
     products.launch(kernel, routes, out, left_map=left_map, right_map=_map(matrices, width), float8=scales)
     return out
@@ -53,8 +54,12 @@ def project_back(
     kernel = _kernel("project_back", dy, down, width, routes, form, h.dtype, fused)
     if kernel is None:
         return emulated.project_back(dy, down, h, routes, form, scaling)
-    dh, a, cast = h.new_empty(h.shape), h.new_empty(len(h), width), _empty_cast(h, scaling) if fused else None
-    parts, h = routes.weights.new_empty(-(-width // 128), len(h)), products.aligned(h)
+    dh, a, cast = (
+        h.new_empty(h.shape),
+        h.new_empty(h.shape[0], width),
+        empty_cast(h, h.shape, scaling, E4M3) if fused else None,
+    )
+    parts, h = routes.weights.new_empty(-(-width // 128), h.shape[0]), products.aligned(h)
     products.launch(
         kernel,
         routes,
@@ -86,7 +91,7 @@ def _kernel(
     fused: bool,
 ) -> c_void_p | None:
     num_experts, columns, depth = right.data.shape
-    if left.scaling == "1x32" or not (len(routes.tokens) and depth and width):
+    if left.scaling == "1x32" or not (routes.tokens.shape[0] and depth and width):
         return None
     if depth % 16 or width % 8 or (right.scaling == "128x128" and columns != width and width % 128):
         notice(
@@ -99,16 +104,11 @@ def _kernel(
 
 
 def _in_pairs(matrix: Quantized) -> Tensor:
-    return matrix.data.view(torch.uint8).view(torch.int16)
+    return matrix.data.view(torch.int16)
 
 
 def _map(matrices: Quantized, width: int) -> maps.Map:
     return maps.matrices(_in_pairs(matrices).mT, width)
-
-
-def _empty_cast(like: Tensor, scaling: str) -> Quantized:
-    scale = like.new_empty(scale_shape(like.shape, scaling), dtype=torch.float32)
-    return Quantized(like.new_empty(like.shape, dtype=E4M3), scale, scaling)
 
 
 def _scales(
@@ -117,7 +117,7 @@ def _scales(
     """As the kernel's arguments end: each row's scales, the matrices', and where the epilogue's cast goes."""
     by_row = left.scale
     if BLOCKS[left.scaling][0] == 0:
-        by_row = by_row.expand(len(routes.tokens), 1)
+        by_row = by_row.expand(routes.tokens.shape[0], 1)
     elif gathered:  # Rows past the last expert's have no token.
-        by_row = by_row.index_select(0, routes.tokens.clamp(0, len(by_row) - 1))
+        by_row = by_row.index_select(0, routes.tokens.clamp(0, by_row.shape[0] - 1))
     return by_row.contiguous(), right.scale, *(cast[:2] if cast else (None, None))

@@ -19,7 +19,8 @@ def matrices(stack: Tensor, width: int) -> Map:
     """`stack` is [E, depth, width or 2 * width]. Axes: depth and width in memory order, gate or up, expert."""
     (num_experts, depth, columns), (expert_step, depth_step, column_step) = stack.shape, stack.stride()
     plane, step = ((width, depth), depth_step) if column_step == 1 else ((depth, width), column_step)
-    strides = tuple(stack.element_size() * stride for stride in (step, width * column_step, expert_step))
+    size = stack.element_size()
+    strides = size * step, size * width * column_step, size * expert_step
     return Map(_readable(stack), (*plane, columns // width, num_experts), strides)
 
 
@@ -37,7 +38,8 @@ def ragged_rows(rows: Tensor) -> Map:
 def _readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy with its strides, at an aligned address with room for the dummy reads."""
     size, start = tensor.element_size(), tensor.data_ptr()
-    if start % 16 == 0 and tensor.untyped_storage().nbytes() - tensor.storage_offset() * size >= _DUMMY_READ_BYTES:
+    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * size
+    if start % 16 == 0 and room >= _DUMMY_READ_BYTES:
         return tensor
     span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     copy = tensor.new_empty(max(span, _DUMMY_READ_BYTES // size))

@@ -207,8 +207,8 @@ struct Drain {
 
   INLINE bool busy() const { return step != steps; }
 
-  // One step, which calls `multiply` with 0 to 3 as it goes. A warp waits until the tensor cores take its wgmma, so
-  // only the work that lies between two of them is free.
+  // One step, which calls `multiply` with 0 to 3 as it goes. A warp may have to wait until the tensor cores take its
+  // wgmma, so its other work is spread between them.
   template <class Multiply>
   INLINE void advance(const Arguments& args, Shared shared, int warp, Multiply multiply) {
     if (step == Epilogue::STEPS) stage(shared, warp, [&](int i) { return waiting[i]; });
@@ -267,10 +267,11 @@ struct Consumer {
       side_job.advance(args.combine, args.combine.period);  // after the wait, whose loop would stall on its loads
       const auto for_scales = scales.fetch(done / BOX);
       work([&](int slice) {
-        if (slice == 0 || (slice == 1 && EARLY_RELEASE && !RESCALES)) wgmma_fence();
+        if (slice == 0 || (slice == 1 && !RESCALES)) wgmma_fence();
         multiply_slice(done, slice);
-        if (slice == 3 || (slice == 0 && EARLY_RELEASE && !RESCALES)) wgmma_commit();
-        if (slice == (EARLY_RELEASE ? 0 : 3) && !RESCALES) {
+        if (slice == 3) wgmma_commit();
+        if (slice == 0 && !RESCALES) {  // a group of its own, so that the last stage is freed early
+          wgmma_commit();
           wgmma_wait<1>();
           release(stage.previous(), done);
         }
@@ -288,14 +289,7 @@ struct Consumer {
     };
     const int whole_stages_end = depth - (Product::SHORT_TAIL ? 48 : 0);
     NO_UNROLL while (done < whole_stages_end && drain.busy()) {
-      if (INTERLEAVE) {
-        turn([&](auto multiply) { drain.advance(args, shared, warp, multiply); });
-      } else {
-        turn([&](auto multiply) {
-          UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice);
-          drain.advance(args, shared, warp, [](int) {});
-        });
-      }
+      turn([&](auto multiply) { drain.advance(args, shared, warp, multiply); });
     }
     NO_UNROLL while (done < whole_stages_end) {
       turn([](auto multiply) { UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice); });

@@ -95,14 +95,14 @@ def _depth_kernel(dtype: torch.dtype, routes: Routes, out: Tensor, add: bool, ch
     if dtype not in _DTYPES or not dense or not _suits(routes, height, width):
         return None
     variant = variants.ragged_depth(dtype == torch.float16, num_experts, height, width, transposed, add, choices)
-    return load(variant, out.device.index)
+    return load(variant, out.get_device())
 
 
-def _suits(routes: Routes, *widths: int) -> bool:
-    if any(width % 8 for width in widths):
+def _suits(routes: Routes, height: int, width: int) -> bool:
+    if (height | width) % 8:
         notice("The Hopper kernels need widths that are multiples of 8, so these experts run on the Triton kernels.")
         return False
-    return all(widths) and routes.tokens.shape[0] > 0
+    return height * width * routes.tokens.shape[0] > 0
 
 
 def _rows_kernel(
@@ -112,12 +112,13 @@ def _rows_kernel(
     num_experts, depth, _ = matrices.shape
     if matrices.dtype not in _DTYPES or not _suits(routes, depth, width):
         return None, matrices
-    unit, *others = sorted(matrices.stride())
-    if unit != 1 or matrices.stride(0) == 1 or any(stride % 8 for stride in others):
-        matrices = matrices.new_empty(matrices.shape).copy_(matrices)
-    float16, across = matrices.dtype == torch.float16, matrices.stride(2) == 1
-    variant = variants.ragged_rows(name, float16, num_experts, depth, width, across, form)
-    return load(variant, matrices.device.index), matrices
+    expert_step, depth_step, column_step = matrices.stride()
+    step = depth_step if column_step == 1 else column_step
+    if 1 not in (depth_step, column_step) or not (expert_step and step) or (expert_step | step) % 8:
+        matrices, column_step = matrices.new_empty(matrices.shape).copy_(matrices), 1
+    float16 = matrices.dtype == torch.float16
+    variant = variants.ragged_rows(name, float16, num_experts, depth, width, column_step == 1, form)
+    return load(variant, matrices.get_device()), matrices
 
 
 @functools.cache
@@ -148,7 +149,7 @@ def launch(
     period: int = 0,
     float8: tuple[Tensor | None, ...] = (None,) * 4,
 ) -> None:
-    device = out.device.index
+    device = out.get_device()
     driver.use_device(device)
     stream = triton.runtime.driver.active.get_current_stream(device)
     # A captured graph may be replayed on any stream, so it gets a counter of its own.

@@ -1,5 +1,6 @@
 """Which compile-time constants each product is built with. Widths are among them; token counts never are."""
 
+import dataclasses
 import functools
 import os
 from typing import NamedTuple
@@ -28,7 +29,8 @@ class Float8(NamedTuple):
         }
 
 
-class Variant(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)  # made once each, and looked up on every launch
+class Variant:
     file: str
     name: str
     constants: tuple[tuple[str, object], ...]
@@ -90,7 +92,7 @@ def _variant(file: str, name: str, float16: bool, **constants: object) -> Varian
         "CASTS": False,
         "DEBUG": debug,
         "SLOTS": 2,
-        "INTERLEAVE": 1,
-        "EARLY_RELEASE": 1,
+        "STORE_HINT": '""',
+        "LOAD_HINT": '".nc.L1::no_allocate"',
     }
     return Variant(file, name, tuple((common | constants | TUNING).items()))

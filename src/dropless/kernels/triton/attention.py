@@ -190,8 +190,8 @@ def key_grad_kernel(
 
 # (ROWS, STEP, warps, stages) of the three kernels, by the sum of the padded key and value widths.
 HOPPER_TILES = {
-    128: {"forward": (128, 64, 8, 3), "query_grad": (128, 64, 8, 3), "key_grad": (64, 64, 4, 3)},
-    256: {"forward": (128, 128, 8, 3), "query_grad": (128, 64, 8, 3), "key_grad": (128, 64, 8, 3)},
+    128: {"forward": (64, 64, 4, 3), "query_grad": (64, 64, 4, 3), "key_grad": (64, 64, 4, 3)},
+    256: {"forward": (64, 64, 4, 3), "query_grad": (128, 64, 8, 3), "key_grad": (128, 64, 8, 3)},
     320: {"forward": (128, 64, 8, 3), "query_grad": (128, 64, 8, 3), "key_grad": (128, 32, 8, 3)},
 }
 

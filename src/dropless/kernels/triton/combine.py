@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dropless.kernels.interface import Routes
+from dropless.kernels.triton.launch import launch
 from dropless.kernels.triton.routing import INVALID
 from dropless.kernels.triton.sizes import ceil_div
 
@@ -30,7 +31,7 @@ def combine(rows: Tensor, routes: Routes) -> Tensor:
     out = rows.new_empty(num_tokens, width)
     block_t, block_w = (2 if top_k >= 4 else 8), 512
     grid = ceil_div(num_tokens, block_t) * ceil_div(width, block_w)
-    _combine[(grid,)](rows, routes.rows, out, num_tokens, width, top_k, block_t, block_w)
+    launch(_combine, (grid, 1), [rows, routes.rows, out], [num_tokens], (width, top_k, block_t, block_w))
     return out
 
 
@@ -47,5 +48,7 @@ def _sum_parts(parts, rows, out, num_pairs, num_rows, PARTS: tl.constexpr, BLOCK
 def sum_parts(parts: Tensor, routes: Routes) -> Tensor:
     """[T, K] sums over the first axis of `parts` [any, P]."""
     out = parts.new_empty(routes.rows.shape)
-    _sum_parts[(ceil_div(out.numel(), 128),)](parts, routes.rows, out, out.numel(), parts.shape[1], len(parts), 128)
+    (num_parts, num_rows), num_pairs = parts.shape, out.numel()
+    grid = ceil_div(num_pairs, 128), 1
+    launch(_sum_parts, grid, [parts, routes.rows, out], [num_pairs, num_rows], (num_parts, 128))
     return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dropless.kernels import interface
 from dropless.kernels.interface import Routes
+from dropless.kernels.triton.launch import launch
 from dropless.kernels.triton.sizes import ceil_div, power_of_two
 
 SKIPPED = tl.constexpr(interface.SKIPPED)
@@ -73,9 +74,8 @@ def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int,
     ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
     block_e = power_of_two(num_experts)
     block_t = max(1, min(128, 2048 // block_e))
-    _choose[(ceil_div(num_tokens, block_t),)](
-        logits, bias, ids, num_tokens, num_experts, top_k, sigmoid, groups, top_groups, top2, block_t, block_e
-    )
+    constants = num_experts, top_k, sigmoid, groups, top_groups, top2, block_t, block_e
+    launch(_choose, (ceil_div(num_tokens, block_t), 1), [logits, bias, ids], [num_tokens], constants)
     return ids
 
 
@@ -99,7 +99,7 @@ def count(expert_ids: Tensor, counts: Tensor) -> None:
     (rows, length), num_experts = expert_ids.shape, counts.shape[1]
     block = 4096  # few programs, since they all add to the same counts
     parts, bins = ceil_div(length, block), max(32, power_of_two(num_experts + 1))
-    _count[(rows * parts,)](expert_ids, counts, length, parts, num_experts, bins, block, num_warps=16)
+    launch(_count, (rows * parts, 1), [expert_ids, counts], [length, parts], (num_experts, bins, block), warps=16)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_chunks"])
@@ -156,17 +156,15 @@ def _place_pairs(
 def sort_pairs(expert_ids: Tensor, weights: Tensor, num_experts: int, num_rows: int) -> Routes:
     num_pairs = expert_ids.numel()
     num_chunks = ceil_div(num_pairs, CHUNK.value)
-    shapes = [num_experts * (1 + num_chunks), num_experts + 1, num_experts, num_rows, expert_ids.shape]
-    table, offsets, busiest, tokens, rows = (expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    routes = Routes(offsets, busiest, tokens, weights.new_empty(num_rows), rows)
-    all_e = power_of_two(num_experts + 1)
+    int32 = expert_ids if expert_ids.dtype == torch.int32 else expert_ids.new_empty(0, dtype=torch.int32)
+    table = int32.new_empty(num_experts * (1 + num_chunks))
+    offsets, busiest, tokens = int32.new_empty(num_experts + 1), int32.new_empty(num_experts), int32.new_empty(num_rows)
+    routes = Routes(offsets, busiest, tokens, weights.new_empty(num_rows), int32.new_empty(expert_ids.shape))
     block_e = min(128, power_of_two(num_experts))
-    _count_chunks[(num_chunks, ceil_div(num_experts, block_e))](
-        expert_ids, table, num_pairs, num_chunks, num_experts, block_e
-    )
-    _scan_chunks[(num_experts,)](table, num_chunks, num_experts, 2048)
-    _place_pairs[(max(num_chunks, num_experts + 1),)](
-        expert_ids, weights, table, *routes, num_pairs, num_chunks, num_rows,
-        num_experts, max(expert_ids.shape[1], 1), all_e,
-    )  # fmt: skip
+    grid = num_chunks, ceil_div(num_experts, block_e)
+    launch(_count_chunks, grid, [expert_ids, table], [num_pairs, num_chunks], (num_experts, block_e))
+    launch(_scan_chunks, (num_experts, 1), [table], [num_chunks], (num_experts, 2048))
+    grid = max(num_chunks, num_experts + 1), 1
+    constants = num_experts, max(expert_ids.shape[1], 1), power_of_two(num_experts + 1)
+    launch(_place_pairs, grid, [expert_ids, weights, table, *routes], [num_pairs, num_chunks, num_rows], constants)
     return routes
