@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dropless.kernels.experts import operands
-from dropless.kernels.float8.casts import quantize_both_ways
+from dropless.kernels.float8.casts import cast_weight, quantize_both_ways
 from dropless.kernels.float8.dense import multiply
-from dropless.kernels.float8.experts import cast_weights, experts_in_8_bits
+from dropless.kernels.float8.experts import cast_weights, run_experts
 from dropless.kernels.float8.formats import Quantized, gradient_type
 from dropless.messages import DroplessError
 from dropless.moe import Experts
@@ -27,7 +27,7 @@ class Float8Linear(nn.Linear):
         return is_thin_linear(self.in_features, self.out_features)
 
     def cast_weights(self, transposed: bool) -> list[Tensor]:
-        return _cast_weight(self.weight, self.recipe, transposed)
+        return cast_weight(self.weight, RECIPES[self.recipe].weights, transposed)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.spared:
@@ -42,17 +42,12 @@ class Float8Linear(nn.Linear):
             )
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         want_weight = torch.is_grad_enabled() and weight.requires_grad
-        casts = self.casts or _cast_weight(weight, self.recipe, transposed=False)
+        casts = self.casts or cast_weight(weight, RECIPES[self.recipe].weights, transposed=False)
         y = _Product.apply(rows, weight, self.recipe, want_weight, *casts)
         return (y if self.bias is None else y + self.bias.to(y.dtype)).view(*x.shape[:-1], weight.shape[0])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}{', spared' * self.spared}"
-
-
-def _cast_weight(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
-    plain, other = quantize_both_ways(weight, RECIPES[recipe].weights, transposed=transposed)
-    return [*plain[:2], *other[:2]]
 
 
 class _Product(torch.autograd.Function):
@@ -105,7 +100,7 @@ class Float8Experts(Experts):
         transposed = torch.is_grad_enabled() and not is_sharded_by_fsdp(self)
         scalings = RECIPES[self.recipe].experts
         casts = self.casts or cast_weights(arguments[1], arguments[2], scalings.weights, transposed)
-        return experts_in_8_bits(*arguments, casts, *scalings)[0]
+        return run_experts(*arguments, *casts, *scalings)[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}{', spared' * self.spared}"

@@ -27,7 +27,7 @@ _LONG = 1024
 
 
 def is_thin_linear(inputs: int, outputs: int) -> bool:
-    return max(inputs, outputs) >= _LONG and inputs * outputs < 600 * (inputs + outputs)
+    return max(inputs, outputs) >= _LONG and inputs * outputs < 800 * (inputs + outputs)
 
 
 def are_thin_experts(dim: int, expert_dim: int) -> bool:

@@ -1,6 +1,8 @@
 """Cast matrices to 8 bits, as they are and transposed: 8-bit tensor cores cannot transpose an operand."""
 
 import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,22 +10,25 @@ from torch import Tensor
 
 from dropless.kernels.backend import backend_name
 from dropless.kernels.float8.formats import (
-    BLOCKS,
     E4M3,
     HEADROOM,
     SAMPLE_STEP,
     Quantized,
+    empty_cast,
     from_blocks,
     in_blocks,
-    scale_shape,
 )
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 
 _LEAST_MAGNITUDE = 1e-12  # that "tensor" scales by, as in torchao
+_NEED_LARGEST = ("tensor", "matrix")
 
 
 def quantize(x: Tensor, scaling: str, dtype: torch.dtype = E4M3) -> Quantized:
-    return quantize_both_ways(x, scaling, dtype, transposed=False)[0]
+    """For use inside an operator: the compiler cannot trace this."""
+    cast = empty_cast(x, x.shape, scaling, dtype)
+    _fill(x, _largest(x) if scaling in _NEED_LARGEST else None, cast, None)
+    return cast
 
 
 def quantize_both_ways(
@@ -32,16 +37,22 @@ def quantize_both_ways(
     """The casts of `x` and of `x.mT`, from one reading of it. One that is not asked for is empty."""
     x = x.detach()
     # Outside the operator, so that the compiler can fold this pass into the kernel that makes x.
-    largest = _largest(x) if scaling in ("tensor", "matrix") and (plain or transposed) else None
-    data, scale, data_t, scale_t = cast_to_8_bits(x, largest, scaling, dtype, plain, transposed)
+    largest = _largest(x) if scaling in _NEED_LARGEST and (plain or transposed) else None
+    data, scale, data_t, scale_t = _cast_to_8_bits(x, largest, scaling, dtype, plain, transposed)
     return Quantized(data, scale, scaling), Quantized(data_t, scale_t, scaling)
 
 
+def cast_weight(weight: Tensor, scaling: str, transposed: bool) -> list[Tensor]:
+    """Both casts' values and scales, as operators take them."""
+    first, second = quantize_both_ways(weight, scaling, transposed=transposed)
+    return [first.data, first.scale, second.data, second.scale]
+
+
 def _fake_cast(x: Tensor, _: Any, scaling: str, dtype: torch.dtype, plain: bool, transposed: bool) -> tuple:
-    parts = []
-    for shape, wanted in ((x.shape, plain), (x.mT.shape, transposed)):
-        parts.append(x.new_empty(shape if wanted else (0,), dtype=dtype))
-        parts.append(x.new_empty(scale_shape(shape, scaling) if wanted else (0,), dtype=torch.float32))
+    *stack, height, width = x.shape
+    parts: list[Tensor] = []
+    for shape, wanted in (((*stack, height, width), plain), ((*stack, width, height), transposed)):
+        parts += empty_cast(x, shape, scaling, dtype)[:2] if wanted else (x.new_empty(0), x.new_empty(0))
     return tuple(parts)
 
 
@@ -50,32 +61,39 @@ def cast_to_8_bits(
     x: Tensor, largest: Tensor | None, scaling: str, dtype: torch.dtype, plain: bool, transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The values and scales of x, then those of its transpose. `largest` is each matrix's, where that is needed."""
-    parts = list(_fake_cast(x, largest, scaling, dtype, plain, transposed))
-    if x.numel() == 0 or not (plain or transposed):
-        for scale in parts[1::2]:
-            scale.fill_(1)
-    elif _has_kernel(x):
-        from dropless.kernels.triton.casts import cast_into
-
-        cast_into(x, largest, scaling, parts[:2] if plain else None, parts[2:] if transposed else None)
-    else:
-        if scaling == "sampled":
-            guess, largest = _largest(x[..., ::SAMPLE_STEP, :]).float() * HEADROOM, _largest(x)
-            largest = guess.where(largest * _multiplier(guess, scaling, dtype) <= torch.finfo(dtype).max, largest)
-        if plain:
-            parts[:2] = _cast(x, largest, scaling, dtype)
-        if transposed:
-            parts[2:] = _cast(x.mT, largest, scaling, dtype)
-    return parts[0], parts[1], parts[2], parts[3]
+    data, scale, data_t, scale_t = _fake_cast(x, largest, scaling, dtype, plain, transposed)
+    casts = Quantized(data, scale, scaling), Quantized(data_t, scale_t, scaling)
+    _fill(x, largest, casts[0] if plain else None, casts[1] if transposed else None)
+    return data, scale, data_t, scale_t
 
 
-def _cast(x: Tensor, largest: Tensor | None, scaling: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    blocks, limit = in_blocks(x.float(), scaling), torch.finfo(dtype).max
-    if BLOCKS[scaling] != (0, 0) or largest is None:
-        largest = blocks.abs().amax((-3, -1))
-    multiplier = _multiplier(largest.float(), scaling, dtype)
-    values = (blocks * multiplier[..., None, :, None]).clamp_(-limit, limit)
-    return from_blocks(values, x.shape).to(dtype), multiplier.reciprocal().contiguous()
+_cast_to_8_bits = shortcut(cast_to_8_bits)
+
+
+def _fill(x: Tensor, largest: Tensor | None, plain: Quantized | None, transposed: Quantized | None) -> None:
+    if (either := plain or transposed) is None:
+        return
+    if x.numel() and _has_kernel(x):
+        _kernels().cast_into(x, largest, plain, transposed)
+        return
+    scaling, dtype = either.scaling, either.data.dtype
+    if scaling == "sampled":
+        guess, largest = _largest(x[..., ::SAMPLE_STEP, :]).float() * HEADROOM, _largest(x)
+        largest = guess.where(largest * _multiplier(guess, scaling, dtype) <= torch.finfo(dtype).max, largest)
+    for cast, matrix in ((plain, x), (transposed, x.mT)):
+        if cast is not None:
+            _cast(matrix, largest, cast)
+
+
+def _cast(x: Tensor, largest: Tensor | None, into: Quantized) -> None:
+    if x.numel() == 0:
+        into.scale.fill_(1)
+        return
+    blocks, limit = in_blocks(x.float(), into.scaling), torch.finfo(into.data.dtype).max
+    largest = blocks.abs().amax((-3, -1)) if largest is None else largest.float()
+    multiplier = _multiplier(largest, into.scaling, into.data.dtype)
+    into.data.copy_(from_blocks((blocks * multiplier[..., None, :, None]).clamp_(-limit, limit), x.shape))
+    into.scale.copy_(multiplier.reciprocal())
 
 
 def _multiplier(largest: Tensor, scaling: str, dtype: torch.dtype) -> Tensor:
@@ -100,6 +118,11 @@ def _largest(x: Tensor) -> Tensor:
 
 def _has_kernel(x: Tensor) -> bool:
     return has_float8(x.device) and backend_name(x) != "reference"
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    return importlib.import_module("dropless.kernels.triton.casts")
 
 
 @functools.cache

@@ -11,13 +11,13 @@ from dropless.kernels.backend import backend_name
 from dropless.kernels.float8.casts import has_float8, quantize
 from dropless.kernels.float8.formats import BLOCKS, Quantized
 from dropless.kernels.float8.mx import swizzle
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 from dropless.messages import DroplessError, notice
 
 
 def multiply(left: Quantized, right: Quantized, dtype: torch.dtype, fast: bool) -> Tensor:
     """`left @ right.T`. `fast` lets Hopper keep the whole sum in its tensor cores, which hold about 14 bits of it."""
-    return scaled_product(left.data, right.data, left.scale, right.scale, left.scaling, right.scaling, dtype, fast)
+    return _product(left.data, right.data, left.scale, right.scale, left.scaling, right.scaling, dtype, fast)
 
 
 def _fake_product(left: Tensor, right: Tensor, *rest: Any) -> Tensor:
@@ -46,6 +46,9 @@ def scaled_product(
         return _native(a, b, dtype, fast)
     announce_emulation("Linear layers", left.device)
     return _emulated(a, b, dtype)
+
+
+_product = shortcut(scaled_product)
 
 
 def announce_emulation(what: str, device: torch.device) -> None:
@@ -128,7 +131,7 @@ def _native(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tenso
         output_dtype=dtype if dtype in (torch.bfloat16, torch.float16) else widest,
         use_fast_accum=fast and not in_blocks,
     )
-    return product[:height, :width].to(dtype).contiguous()
+    return (product if product.shape == (height, width) else product[:height, :width].contiguous()).to(dtype)
 
 
 def _for_torch(q: Quantized, multiple: int) -> tuple[Tensor, Tensor, Any]:

@@ -13,10 +13,10 @@ from torch import Tensor
 from dropless.kernels import experts as plain
 from dropless.kernels.backend import backend_for, backend_name
 from dropless.kernels.float8 import blackwell, emulated
-from dropless.kernels.float8.casts import quantize, quantize_both_ways
-from dropless.kernels.float8.formats import Quantized, gradient_type, scale_shape
+from dropless.kernels.float8.casts import cast_weight, quantize, quantize_both_ways
+from dropless.kernels.float8.formats import Quantized, empty_cast, gradient_type
 from dropless.kernels.interface import Routes
-from dropless.kernels.operator import operator
+from dropless.kernels.operator import operator, shortcut
 
 
 class Scalings(NamedTuple):
@@ -29,8 +29,7 @@ class Scalings(NamedTuple):
 
 def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) -> list[Tensor]:
     """The values and scales of gate_up, of its transpose, of down and of its transpose."""
-    casts = (cast for weight in (gate_up, down) for cast in quantize_both_ways(weight, scaling, transposed=transposed))
-    return [part for cast in casts for part in cast[:2]]
+    return [*cast_weight(gate_up, scaling, transposed), *cast_weight(down, scaling, transposed)]
 
 
 def _products(like: Tensor, scaling: str) -> ModuleType:
@@ -43,10 +42,14 @@ def _products(like: Tensor, scaling: str) -> ModuleType:
     return blackwell if wants_mx and blackwell.is_available(like.device) else emulated
 
 
+def _cast(data: Tensor, scale: Tensor, scaling: str) -> Quantized:
+    return Quantized(data.contiguous(), scale.contiguous(), scaling)
+
+
 def _transposed(weight: Tensor, cast: list[Tensor], scaling: str) -> Quantized:
     """The cast that the forward pass left, or else a new one."""
     if cast[0].ndim == 3:
-        return Quantized(cast[0].contiguous(), cast[1].contiguous(), scaling)
+        return _cast(cast[0], cast[1], scaling)
     return quantize_both_ways(weight, scaling, plain=False)[1]
 
 
@@ -62,27 +65,32 @@ def experts_in_8_bits(
     num_rows: int,
     activation: str,
     weight_before: bool,
-    casts: list[Tensor],
+    first: Tensor,
+    first_scale: Tensor,
+    first_t: Tensor,
+    first_t_scale: Tensor,
+    second: Tensor,
+    second_scale: Tensor,
+    second_t: Tensor,
+    second_t_scale: Tensor,
     tokens_scaling: str,
     rows_scaling: str,
     weights_scaling: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """As `experts`, with what `cast_weights` returned and the `Scalings`."""
-    routes = plain.sorted_pairs(x, expert_ids, weights, len(gate_up), num_rows)
+    routes = plain.sorted_pairs(x, expert_ids, weights, gate_up.shape[0], num_rows)
     products = _products(x, weights_scaling)
-    first, second = (Quantized(casts[i].contiguous(), casts[i + 1].contiguous(), weights_scaling) for i in (0, 4))
-    form = plain.form_of(gate_up, down, activation, weight_before)
-    h, a = products.project_up(quantize(x, tokens_scaling), first, routes, form, rows_scaling, x.dtype)
-    rows = products.multiply_rows(a, second, routes, x.dtype)
+    form, tokens = plain.form_of(gate_up, down, activation, weight_before), quantize(x, tokens_scaling)
+    h, a = products.project_up(tokens, _cast(first, first_scale, weights_scaling), routes, form, rows_scaling, x.dtype)
+    del tokens
+    rows = products.multiply_rows(a, _cast(second, second_scale, weights_scaling), routes, x.dtype)
     del a
     return backend_for(x).combine(rows, routes), h, *routes
 
 
 def _fake_down_backward(dy: Tensor, down: Tensor, h: Tensor, *rest: Any) -> tuple:
-    scaling = rest[-2]
-    cast = h.new_empty(h.shape, dtype=gradient_type(scaling))
-    scale = h.new_empty(scale_shape(h.shape, scaling), dtype=torch.float32)
-    return *plain.fake_down_backward(dy, down, h, *rest), cast, scale
+    cast = empty_cast(h, h.shape, rest[-2], gradient_type(rest[-2]))
+    return *plain.fake_down_backward(dy, down, h, *rest), *cast[:2]
 
 
 @operator(_fake_down_backward)
@@ -138,26 +146,27 @@ def experts_up_backward_in_8_bits(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    casts, *ctx.scalings = inputs[10:]
+    casts, ctx.scalings = inputs[10:18], inputs[18:]
     plain.save(ctx, inputs[:10], output, *casts[2:4], *casts[6:])
 
 
 def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple:
-    unused = [None] * 8, None, None, None
+    unused = (None,) * 11
     if dy is None:
         return (None,) * 10 + unused
     x, gate_up, down, h, *rest = plain.take_saved(ctx)
     routes, first, second = rest[:5], rest[5:7], rest[7:]
     want_x, want_gate_up, want_down = ctx.needs_input_grad[:3]
     gate_up_sum, down_sum = ctx.sums
-    dh, dweights, ddown, *dh_cast = experts_down_backward_in_8_bits(
+    dh, dweights, ddown, *dh_cast = _down_backward(
         dy, down, h, routes, want_down, down_sum, *ctx.form, second, *ctx.scalings
     )
     del h, rest, second
-    dx, dgate_up = experts_up_backward_in_8_bits(
+    dx, dgate_up = _up_backward(
         dh, gate_up, x, routes, want_x, want_gate_up, gate_up_sum, dh_cast, first, *ctx.scalings[1:]
     )
     return plain.wanted_gradients(ctx, dx, dgate_up, ddown, dweights) + unused
 
 
-torch.library.register_autograd(experts_in_8_bits, _backward, setup_context=_save)
+run_experts = shortcut(experts_in_8_bits, _save, _backward)
+_down_backward, _up_backward = shortcut(experts_down_backward_in_8_bits), shortcut(experts_up_backward_in_8_bits)

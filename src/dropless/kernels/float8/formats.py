@@ -3,6 +3,7 @@
 Both operands of a product are stored with its depth as their last axis.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,11 +44,14 @@ class Quantized(NamedTuple):
         return from_blocks(values.clamp_(-limit, limit).to(dtype), self.data.shape)
 
 
-def scale_shape(shape: torch.Size, scaling: str) -> tuple[int, ...]:
-    counts = (
-        (size + block - 1) // block if block else 1 for size, block in zip(shape[-2:], BLOCKS[scaling], strict=True)
-    )
-    return *shape[:-2], *counts
+def scale_shape(shape: Sequence[int], scaling: str) -> tuple[int, ...]:
+    (*stack, height, width), (rows, columns) = shape, BLOCKS[scaling]
+    return *stack, (height + rows - 1) // rows if rows else 1, (width + columns - 1) // columns if columns else 1
+
+
+def empty_cast(like: Tensor, shape: Sequence[int], scaling: str, dtype: torch.dtype) -> Quantized:
+    scale = like.new_empty(scale_shape(shape, scaling), dtype=torch.float32)
+    return Quantized(like.new_empty(shape, dtype=dtype), scale, scaling)
 
 
 def in_blocks(x: Tensor, scaling: str) -> Tensor:

@@ -3,16 +3,16 @@
 `kernels/float8/casts.py` has the same rules in plain torch.
 """
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dropless.kernels.float8.formats import BLOCKS, HEADROOM, SAMPLE_STEP
+from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, HEADROOM, SAMPLE_STEP, Quantized
+from dropless.kernels.triton.launch import launch
 
 _TILE = (64, 64, 4)  # rows, columns and warps; small enough that many programs share a multiprocessor
+_LIMITS = {dtype: torch.finfo(dtype).max for dtype in (E4M3, E5M2)}
 _LONGEST_ROW = 16384  # that a program holds whole
 
 
@@ -157,36 +157,34 @@ def _cast_misfits_again(
         _write(tile, true, true, data, scales, data_t, scales_t, matrix, row, column, height, width, 0, 0, LIMIT, False)
 
 
-def cast_into(
-    x: Tensor, largest: Tensor | None, scaling: str, plain: Sequence[Tensor] | None, transposed: Sequence[Tensor] | None
-) -> None:
-    """Fill the (values, scales) of `x` and of `x.mT`, where given."""
-    x = x.reshape(-1, *x.shape[-2:])
-    count, height, width = x.shape
+def cast_into(x: Tensor, largest: Tensor | None, plain: Quantized | None, transposed: Quantized | None) -> None:
+    """Fill the casts of `x` and of `x.mT`, of which one at least is given."""
+    either = plain or transposed
+    assert either is not None
+    scaling, limit = either.scaling, _LIMITS[either.data.dtype]
+    x = x.flatten(0, -3) if x.ndim > 3 else x
+    (count, height, width), strides = (1, *x.shape)[-3:], (0, *x.stride())[-3:]
     largest_t, seen, (tall, wide, warps) = largest, None, _TILE
     if scaling == "1x128" and transposed is None:
         tall, wide, warps = 32, 128, 4
     elif BLOCKS[scaling][1] == 128:
         tall, wide, warps = 128, 128, 16
     elif scaling == "sampled":
-        largest = largest_t = torch.linalg.vector_norm(x[:, ::SAMPLE_STEP], torch.inf, (1, 2))
+        sample = x.as_strided(
+            (count, -(-height // SAMPLE_STEP), width), (strides[0], SAMPLE_STEP * strides[1], strides[2])
+        )
+        largest = largest_t = torch.linalg.vector_norm(sample, torch.inf, (1, 2))
         seen = x.new_zeros(count, dtype=torch.int32)
     elif scaling == "row" and transposed is None and width <= _LONGEST_ROW:
-        wide = triton.next_power_of_2(width)
+        wide = 1 << (width - 1).bit_length()
         tall, warps = max(1, 4096 // wide), max(4, wide // 1024)
     elif scaling == "row":
-        largest = torch.linalg.vector_norm(x, torch.inf, 2).contiguous() if plain else None
-        largest_t = torch.linalg.vector_norm(x, torch.inf, 1).contiguous() if transposed else None
+        largest = torch.linalg.vector_norm(x, torch.inf, -1).contiguous() if plain else None
+        largest_t = torch.linalg.vector_norm(x, torch.inf, -2).contiguous() if transposed else None
 
-    results = *(plain or (None, None)), *(transposed or (None, None))
-    limit = torch.finfo(next(result for result in results if result is not None).dtype).max
-    factor = 1 if seen is None else HEADROOM
-    tiles = triton.cdiv(height, tall) * triton.cdiv(width, wide)
-    _cast_tiles[(count * tiles,)](
-        x, largest, largest_t, seen, *results, height, width, *x.stride(), *BLOCKS[scaling], limit,
-        scaling == "tensor", factor, tall, wide, num_warps=warps,
-    )  # fmt: skip
+    results = *(plain or (None, None))[:2], *(transposed or (None, None))[:2]
+    factor, tiles = 1 if seen is None else HEADROOM, -(-height // tall) * -(-width // wide)
+    sizes, constants = [height, width, *strides], (*BLOCKS[scaling], limit, scaling == "tensor", factor, tall, wide)
+    launch(_cast_tiles, (count * tiles, 1), [x, largest, largest_t, seen, *results], sizes, constants, warps)
     if seen is not None:
-        _cast_misfits_again[count, min(tiles, triton.cdiv(2048, count))](
-            x, seen, *results, height, width, *x.stride(), limit, 64
-        )
+        launch(_cast_misfits_again, (count, min(tiles, -(-2048 // count))), [x, seen, *results], sizes, (limit, 64))
