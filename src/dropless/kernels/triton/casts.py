@@ -17,13 +17,13 @@ _LONGEST_ROW = 16384  # that a program holds whole
 
 
 @triton.jit
-def _magnitude(values):
+def _magnitude(values: tl.tensor) -> tl.tensor:
     """As integers, which order as the floats do, with NaN on top."""
     return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _multiplier(magnitude, LIMIT: tl.constexpr, EXACT: tl.constexpr):
+def _multiplier(magnitude: tl.tensor, LIMIT: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
     if EXACT:
         multiplier = tl.div_rn(LIMIT, tl.maximum(magnitude.to(tl.float32, bitcast=True), 1e-12))
     else:
@@ -33,7 +33,7 @@ def _multiplier(magnitude, LIMIT: tl.constexpr, EXACT: tl.constexpr):
 
 
 @triton.jit
-def _inverse(multiplier, EXACT: tl.constexpr):
+def _inverse(multiplier: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     if EXACT:
         scale = tl.div_rn(1.0, multiplier)
     else:
@@ -44,9 +44,10 @@ def _inverse(multiplier, EXACT: tl.constexpr):
 
 @triton.jit
 def _scaled(
-    tile, magnitude, scales, matrix, row, column, height, width,
+    tile: tl.tensor, magnitude: tl.tensor, scales: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor,
+    height: tl.tensor, width: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Writes the tile's scales, and returns its values over them.
 
     A scale covers ROWS by COLUMNS. For 0, the whole axis, `magnitude` is given unless the tile spans it.
@@ -81,7 +82,10 @@ def _scaled(
 
 
 @triton.jit
-def _store(values, data, matrix, row, column, height, width):
+def _store(
+    values: tl.tensor, data: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor,
+    width: tl.tensor,
+) -> None:  # fmt: skip
     """The conversion saturates."""
     rows, columns = row + tl.arange(0, values.shape[0])[:, None], column + tl.arange(0, values.shape[1])[None, :]
     at = data + (matrix * height + rows) * width + columns
@@ -90,9 +94,10 @@ def _store(values, data, matrix, row, column, height, width):
 
 @triton.jit
 def _write(
-    tile, given, given_t, data, scales, data_t, scales_t, matrix, row, column, height, width,
+    tile: tl.tensor, given: tl.tensor, given_t: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor,
+    scales_t: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     if data is not None:
         values = _scaled(tile, given, scales, matrix, row, column, height, width, ROWS, COLUMNS, LIMIT, EXACT)
         _store(values, data, matrix, row, column, height, width)
@@ -104,7 +109,11 @@ def _write(
 
 
 @triton.jit
-def _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL: tl.constexpr, WIDE: tl.constexpr):
+def _read(
+    x: tl.tensor, matrix: tl.tensor, number: tl.tensor, height: tl.tensor, width: tl.tensor, matrix_step: tl.tensor,
+    row_step: tl.tensor, column_step: tl.tensor,
+    TALL: tl.constexpr, WIDE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     across = tl.cdiv(width, WIDE)
     row, column = number // across * TALL, number % across * WIDE
     rows, columns = row + tl.arange(0, TALL)[:, None], column + tl.arange(0, WIDE)[None, :]
@@ -113,7 +122,10 @@ def _read(x, matrix, number, height, width, matrix_step, row_step, column_step, 
 
 
 @triton.jit
-def _given(largest, matrix, row, height, ROWS: tl.constexpr, TALL: tl.constexpr, FACTOR: tl.constexpr):
+def _given(
+    largest: tl.tensor, matrix: tl.tensor, row: tl.tensor, height: tl.tensor,
+    ROWS: tl.constexpr, TALL: tl.constexpr, FACTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if ROWS == 0:
         magnitude = _magnitude(tl.load(largest + matrix).to(tl.float32) * FACTOR)
     else:
@@ -124,10 +136,12 @@ def _given(largest, matrix, row, height, ROWS: tl.constexpr, TALL: tl.constexpr,
 
 @triton.jit
 def _cast_tiles(
-    x, largest, largest_t, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
+    x: tl.tensor, largest: tl.tensor, largest_t: tl.tensor, seen: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    data_t: tl.tensor, scales_t: tl.tensor, height: tl.tensor, width: tl.tensor, matrix_step: tl.tensor,
+    row_step: tl.tensor, column_step: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr, FACTOR: tl.constexpr,
     TALL: tl.constexpr, WIDE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tiles = tl.cdiv(height, TALL) * tl.cdiv(width, WIDE)
     matrix, number = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     tile, row, column = _read(x, matrix, number, height, width, matrix_step, row_step, column_step, TALL, WIDE)
@@ -145,9 +159,10 @@ def _cast_tiles(
 
 @triton.jit
 def _cast_misfits_again(
-    x, seen, data, scales, data_t, scales_t, height, width, matrix_step, row_step, column_step,
+    x: tl.tensor, seen: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
+    height: tl.tensor, width: tl.tensor, matrix_step: tl.tensor, row_step: tl.tensor, column_step: tl.tensor,
     LIMIT: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """`seen` is zero, unless a matrix has outgrown the scale that its sample gave it: then its largest magnitude."""
     matrix = tl.program_id(0).to(tl.int64)
     true = tl.load(seen + matrix)
