@@ -35,7 +35,7 @@ def store_of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dist
         store.add(name, 1)
         return dist.PrefixStore(name, store)
     name, answered = f"dropless/{uuid.uuid4().hex}", 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     while (joined := 1 + store.add(name, 0)) < world_size:
         if time.monotonic() > deadline:
             raise DroplessError(f"Only {joined} of {world_size} ranks started within comm.init_timeout_seconds.")

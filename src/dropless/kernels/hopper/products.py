@@ -12,10 +12,9 @@ from dropless.kernels.hopper import compiler, driver, maps, variants
 from dropless.kernels.interface import Form, Routes
 from dropless.kernels.triton import products as portable
 from dropless.kernels.triton.combine import combine, sum_parts
-from dropless.kernels.triton.routing import choose, count, sort_pairs
 from dropless.messages import notice
 
-__all__ = portable.__all__
+choose, count, sort_pairs = portable.choose, portable.count, portable.sort_pairs
 
 # As in pipeline.cuh.
 _THREADS = 384

@@ -13,11 +13,11 @@ _BLOCK = 1024  # 4 a thread: with more, the 16-bit store takes another layout an
 
 
 @triton.jit
-def _adamw_kernel(  # type: ignore[no-untyped-def]
-    master_ptr, gradient_ptr, mean_ptr, square_ptr, copy_ptr, coefficients_ptr,
-    size, eps, weight_decay, l2_penalty,
+def _adamw_kernel(
+    master_ptr: tl.tensor, gradient_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, copy_ptr: tl.tensor,
+    coefficients_ptr: tl.tensor, size: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, l2_penalty: tl.tensor,
     WRITE_COPY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     clip = tl.load(coefficients_ptr)

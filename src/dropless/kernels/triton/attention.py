@@ -11,7 +11,6 @@ only on steps that cross the end of some row's range.
 There are no atomics, so results repeat to the bit. A tile's width must be a power of two, so a query or key head
 is taken as a MAIN part and a REST: latent attention's 192 is 128 + 64, not a padded 256.
 """
-# mypy: disable-error-code="no-untyped-def"
 
 import functools
 from typing import Any
@@ -25,8 +24,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _tile(ptr, batch, length, start, head, N: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-          FROM: tl.constexpr, WIDTH: tl.constexpr):  # fmt: skip
+def _tile(
+    ptr: tl.tensor, batch: tl.tensor, length: tl.tensor, start: tl.tensor, head: tl.tensor,
+    N: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, FROM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Pointers to N rows and WIDTH columns of one head, and which of them lie inside the tensor."""
     rows, columns = tl.arange(0, N)[:, None], FROM + tl.arange(0, WIDTH)[None, :]
     inside = rows < length - start
@@ -36,27 +37,38 @@ def _tile(ptr, batch, length, start, head, N: tl.constexpr, HEADS: tl.constexpr,
 
 
 @triton.jit
-def _load(ptr, batch, length, start, head, N: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-          FROM: tl.constexpr, WIDTH: tl.constexpr):  # fmt: skip
+def _load(
+    ptr: tl.tensor, batch: tl.tensor, length: tl.tensor, start: tl.tensor, head: tl.tensor,
+    N: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, FROM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     pointers, inside = _tile(ptr, batch, length, start, head, N, HEADS, DIM, FROM, WIDTH)
     return tl.load(pointers, inside, other=0.0)
 
 
 @triton.jit
-def _store(values, ptr, batch, length, start, head, HEADS: tl.constexpr, DIM: tl.constexpr, FROM: tl.constexpr):
+def _store(
+    values: tl.tensor, ptr: tl.tensor, batch: tl.tensor, length: tl.tensor, start: tl.tensor, head: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, FROM: tl.constexpr,
+) -> None:  # fmt: skip
     pointers, inside = _tile(ptr, batch, length, start, head, values.shape[0], HEADS, DIM, FROM, values.shape[1])
     tl.store(pointers, values.to(ptr.dtype.element_ty), inside)
 
 
 @triton.jit
-def _ranges(first_ptr, last_ptr, batch, length, start, ROWS: tl.constexpr):
+def _ranges(
+    first_ptr: tl.tensor, last_ptr: tl.tensor, batch: tl.tensor, length: tl.tensor, start: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """What each row sees; rows past the end copy the last."""
     at = batch * length + tl.minimum(start + tl.arange(0, ROWS), length - 1)
     return tl.load(first_ptr + at), tl.load(last_ptr + at)
 
 
 @triton.jit
-def _masked(scores, at, first, last, common_first, common_last):
+def _masked(
+    scores: tl.tensor, at: tl.tensor, first: tl.tensor, last: tl.tensor, common_first: tl.tensor,
+    common_last: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Scores for the other side's rows from `at` on, with -inf outside each row's range."""
     if (at < common_first) | (at + scores.shape[1] - 1 > common_last):
         seen = tl.arange(0, scores.shape[1])[None, :]
@@ -66,10 +78,11 @@ def _masked(scores, at, first, last, common_first, common_last):
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def forward_kernel(
-    q_ptr, k_ptr, v_ptr, first_ptr, last_ptr, out_ptr, lse_ptr, queries, keys, scale,
-    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, first_ptr: tl.tensor, last_ptr: tl.tensor, out_ptr: tl.tensor,
+    lse_ptr: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS  # the last queries have the most to do
     head, batch = tl.program_id(1), tl.program_id(2).to(tl.int64)
     kv_head = head // (H // H_KV)
@@ -102,10 +115,12 @@ def forward_kernel(
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def query_grad_kernel(
-    q_ptr, k_ptr, v_ptr, first_ptr, last_ptr, out_ptr, lse_ptr, d_out_ptr, delta_ptr, dq_ptr, queries, keys, scale,
-    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, first_ptr: tl.tensor, last_ptr: tl.tensor, out_ptr: tl.tensor,
+    lse_ptr: tl.tensor, d_out_ptr: tl.tensor, delta_ptr: tl.tensor, dq_ptr: tl.tensor, queries: tl.tensor,
+    keys: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
     head, batch = tl.program_id(1), tl.program_id(2).to(tl.int64)
     kv_head = head // (H // H_KV)
@@ -144,10 +159,12 @@ def query_grad_kernel(
 
 @triton.jit(do_not_specialize=["keys"])
 def key_grad_kernel(
-    q_ptr, k_ptr, v_ptr, first_ptr, last_ptr, lse_ptr, d_out_ptr, delta_ptr, dk_ptr, dv_ptr, queries, keys, scale,
-    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, first_ptr: tl.tensor, last_ptr: tl.tensor, lse_ptr: tl.tensor,
+    d_out_ptr: tl.tensor, delta_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor, queries: tl.tensor,
+    keys: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, H_KV: tl.constexpr, D: tl.constexpr, D_V: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    WIDTH_V: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     # With few key heads there are few programs, so those of all heads' first keys, the longest, start first.
     start = tl.program_id(1) * ROWS
     kv_head, batch = tl.program_id(0) % H_KV, (tl.program_id(0) // H_KV).to(tl.int64)

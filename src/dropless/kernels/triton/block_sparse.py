@@ -14,11 +14,12 @@ from torch import Tensor
 
 
 @triton.jit
-def _sampled_kernel(  # type: ignore[no-untyped-def]
-    left, right, out, row_indices, column_indices, depth,
-    left_row_stride, left_depth_stride, right_depth_stride, right_column_stride,
+def _sampled_kernel(
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, row_indices: tl.tensor, column_indices: tl.tensor,
+    depth: tl.tensor, left_row_stride: tl.tensor, left_depth_stride: tl.tensor, right_depth_stride: tl.tensor,
+    right_column_stride: tl.tensor,
     BLOCK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     TILES: tl.constexpr = (BLOCK + TILE - 1) // TILE
     program = tl.program_id(0).to(tl.int64)
     block = program // (TILES * TILES)
@@ -46,10 +47,11 @@ def _sampled_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _sparse_kernel(  # type: ignore[no-untyped-def]
-    blocks, dense, out, offsets, column_indices, order, width, dense_depth_stride, dense_column_stride,
+def _sparse_kernel(
+    blocks: tl.tensor, dense: tl.tensor, out: tl.tensor, offsets: tl.tensor, column_indices: tl.tensor,
+    order: tl.tensor, width: tl.tensor, dense_depth_stride: tl.tensor, dense_column_stride: tl.tensor,
     TRANSPOSED: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     TILES: tl.constexpr = (BLOCK + TILE - 1) // TILE
     STEPS: tl.constexpr = (BLOCK + STEP - 1) // STEP
     # Neighbouring programs share a row of blocks, which then stays in the L2 cache.

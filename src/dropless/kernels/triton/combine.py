@@ -12,8 +12,9 @@ from dropless.kernels.triton.sizes import ceil_div
 
 @triton.jit(do_not_specialize=["T"])
 def _combine(
-    values, rows, out, T, WIDTH: tl.constexpr, K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr
-):  # fmt: skip
+    values: tl.tensor, rows: tl.tensor, out: tl.tensor, T: tl.tensor,
+    WIDTH: tl.constexpr, K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
+) -> None:  # fmt: skip
     across: tl.constexpr = (WIDTH + BLOCK_W - 1) // BLOCK_W
     token = (tl.program_id(0) // across).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     column = (tl.program_id(0) % across) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
@@ -36,7 +37,10 @@ def combine(rows: Tensor, routes: Routes) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_rows"])
-def _sum_parts(parts, rows, out, num_pairs, num_rows, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+def _sum_parts(
+    parts: tl.tensor, rows: tl.tensor, out: tl.tensor, num_pairs: tl.tensor, num_rows: tl.tensor,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + pair, pair < num_pairs, other=-1)
     total = tl.zeros([BLOCK], tl.float32)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @triton.jit
-def _row_log_sum_exp(row, columns, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _row_log_sum_exp(row: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     largest = tl.full((), -1e30, tl.float32)  # finite, so that a block of -inf adds 0 and not NaN
     total = tl.zeros((), tl.float32)
     for start in range(0, columns, BLOCK):
@@ -24,16 +24,17 @@ def _row_log_sum_exp(row, columns, BLOCK: tl.constexpr):  # type: ignore[no-unty
 
 
 @triton.jit
-def log_sum_exp_kernel(logits_ptr, lse_ptr, columns, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def log_sum_exp_kernel(logits_ptr: tl.tensor, lse_ptr: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     tl.store(lse_ptr + token, _row_log_sum_exp(logits_ptr + token * columns, columns, BLOCK))
 
 
 @triton.jit(do_not_specialize=["first_row"])
-def cross_entropy_kernel(  # type: ignore[no-untyped-def]
-    logits_ptr, labels_ptr, lse_ptr, scale_ptr, losses_ptr, columns, first_row,
+def cross_entropy_kernel(
+    logits_ptr: tl.tensor, labels_ptr: tl.tensor, lse_ptr: tl.tensor, scale_ptr: tl.tensor, losses_ptr: tl.tensor,
+    columns: tl.tensor, first_row: tl.tensor,
     GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row = logits_ptr + token * columns
     label = tl.load(labels_ptr + token)

@@ -10,7 +10,7 @@ GROUP = tl.constexpr(8)  # row tiles that sweep the columns together, to share w
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The activation and its slope."""
     if ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
@@ -30,8 +30,9 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _find_tile(
-    offsets, E: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+    offsets: tl.tensor,
+    E: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's expert (E or more if it has no work), rows, which of them are live, and tile of columns."""
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     program = tl.program_id(0)
@@ -50,9 +51,9 @@ def _find_tile(
 
 @triton.jit
 def _product(
-    left, live, right, in_width, step, second, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-    TWICE: tl.constexpr = False,
-):  # fmt: skip
+    left: tl.tensor, live: tl.tensor, right: tl.tensor, in_width: tl.tensor, step: tl.tensor, second: tl.tensor,
+    DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, TWICE: tl.constexpr = False,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """`left` points at the starts of rows and `right` at the tops of columns, whose elements lie `step` apart.
 
     With TWICE, the second result is the product with the columns `second` elements further on.
@@ -77,11 +78,12 @@ def _product(
 
 @triton.jit
 def project_up(
-    x, gate_up, h, a, offsets, tokens, weights, expert_step, depth_step, column_step,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr,
-    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, gate_up: tl.tensor, h: tl.tensor, a: tl.tensor, offsets: tl.tensor, tokens: tl.tensor,
+    weights: tl.tensor, expert_step: tl.tensor, depth_step: tl.tensor, column_step: tl.tensor,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr, E: tl.constexpr, DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
     if expert >= E:
         return
@@ -108,10 +110,11 @@ def project_up(
 
 @triton.jit
 def multiply_rows(
-    rows, matrices, out, offsets, expert_step, depth_step, column_step,
-    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    rows: tl.tensor, matrices: tl.tensor, out: tl.tensor, offsets: tl.tensor, expert_step: tl.tensor,
+    depth_step: tl.tensor, column_step: tl.tensor,
+    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
     if expert >= E:
         return
@@ -123,11 +126,13 @@ def multiply_rows(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def project_back(
-    dy, down, h, dh, a, dweight_parts, offsets, tokens, weights, num_rows, expert_step, depth_step, column_step,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr,
-    E: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, ALL_E: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    dy: tl.tensor, down: tl.tensor, h: tl.tensor, dh: tl.tensor, a: tl.tensor, dweight_parts: tl.tensor,
+    offsets: tl.tensor, tokens: tl.tensor, weights: tl.tensor, num_rows: tl.tensor, expert_step: tl.tensor,
+    depth_step: tl.tensor, column_step: tl.tensor,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WEIGHT_BEFORE: tl.constexpr, E: tl.constexpr, DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr, ALL_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     expert, row, live, column_tile = _find_tile(offsets, E, WIDTH, ALL_E, BLOCK_M, BLOCK_N)
     if expert >= E:
         return
@@ -158,10 +163,11 @@ def project_back(
 
 @triton.jit
 def sum_outer_products(
-    by_token, by_row, out, offsets, busiest, tokens, expert_step, line_step, column_step,
-    ADD: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    by_token: tl.tensor, by_row: tl.tensor, out: tl.tensor, offsets: tl.tensor, busiest: tl.tensor, tokens: tl.tensor,
+    expert_step: tl.tensor, line_step: tl.tensor, column_step: tl.tensor,
+    ADD: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     tall: tl.constexpr = (HEIGHT + BLOCK_M - 1) // BLOCK_M
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     program = tl.program_id(0)

@@ -21,11 +21,10 @@ CHUNK = tl.constexpr(128)
 
 @triton.jit(do_not_specialize=["T"])
 def _choose(
-    logits, bias, ids, T,
-    E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP2: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, T: tl.tensor,
+    E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    TOP2: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     expert = tl.arange(0, BLOCK_E)[None, :]
     out: tl.constexpr = float("-inf")
@@ -65,7 +64,7 @@ def _choose(
 
 
 @triton.jit
-def _first_best(values, index):
+def _first_best(values: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(values == tl.max(values, 1)[:, None], index, 2**30), 1)
 
 
@@ -80,14 +79,17 @@ def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int,
 
 
 @triton.jit
-def _load_ids(ids, pair, num_pairs, E: tl.constexpr):
+def _load_ids(ids: tl.tensor, pair: tl.tensor, num_pairs: tl.tensor, E: tl.constexpr) -> tl.tensor:
     expert = tl.load(ids + pair, pair < num_pairs, other=0).to(tl.int64)
     expert = tl.where((expert < SKIPPED) | (expert >= E), INVALID, expert)
     return tl.where(pair < num_pairs, expert, SKIPPED).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["length", "parts"])
-def _count(ids, counts, length, parts, E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr):
+def _count(
+    ids: tl.tensor, counts: tl.tensor, length: tl.tensor, parts: tl.tensor,
+    E: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     chosen = _load_ids(ids + row * length, part * BLOCK + tl.arange(0, BLOCK), length, E)
     total = tl.histogram(tl.where(chosen >= 0, chosen, E), BINS).to(counts.dtype.element_ty)
@@ -103,7 +105,10 @@ def count(expert_ids: Tensor, counts: Tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_chunks"])
-def _count_chunks(ids, table, num_pairs, num_chunks, E: tl.constexpr, BLOCK_E: tl.constexpr):
+def _count_chunks(
+    ids: tl.tensor, table: tl.tensor, num_pairs: tl.tensor, num_chunks: tl.tensor,
+    E: tl.constexpr, BLOCK_E: tl.constexpr,
+) -> None:  # fmt: skip
     chunk = tl.program_id(0)
     expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
     chosen = _load_ids(ids, chunk * CHUNK + tl.arange(0, CHUNK), num_pairs, E)
@@ -112,7 +117,7 @@ def _count_chunks(ids, table, num_pairs, num_chunks, E: tl.constexpr, BLOCK_E: t
 
 
 @triton.jit(do_not_specialize=["num_chunks"])
-def _scan_chunks(table, num_chunks, E: tl.constexpr, BLOCK: tl.constexpr):
+def _scan_chunks(table: tl.tensor, num_chunks: tl.tensor, E: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """`table` is [E] totals, written here, and then [E, chunks] counts, which become the counts before each chunk."""
     expert = tl.program_id(0)
     counts = table + E + expert.to(tl.int64) * num_chunks
@@ -127,9 +132,10 @@ def _scan_chunks(table, num_chunks, E: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_pairs", "num_chunks", "num_rows"])
 def _place_pairs(
-    ids, weights, table, offsets, busiest, tokens, row_weights, rows, num_pairs, num_chunks, num_rows,
+    ids: tl.tensor, weights: tl.tensor, table: tl.tensor, offsets: tl.tensor, busiest: tl.tensor, tokens: tl.tensor,
+    row_weights: tl.tensor, rows: tl.tensor, num_pairs: tl.tensor, num_chunks: tl.tensor, num_rows: tl.tensor,
     E: tl.constexpr, K: tl.constexpr, ALL_E: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     program = tl.program_id(0)
     every = tl.arange(0, ALL_E)
     totals = tl.load(table + every, every < E, other=0)

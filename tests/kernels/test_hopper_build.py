@@ -1,0 +1,81 @@
+"""The Hopper kernels compile, and are cached safely. This needs NVRTC, but no GPU."""
+
+import itertools
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from dropless import apply_experts
+from dropless.cache import cache_folder
+from dropless.kernels.hopper import compiler, variants
+from dropless.kernels.interface import ACTIVATIONS, Form
+from tests.kernels.oracle import HOPPER, assert_close, expected_results, make_case, output_and_gradients
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+BOTH = (False, True)
+FORMS = [Form(*form) for form in itertools.product(ACTIVATIONS, BOTH, BOTH)]
+SMALL = variants.ragged_rows("multiply_rows", False, 2, 64, 64, False, None)
+
+
+def every_variant():
+    """All switches crossed at one size; then, for the usual form, sizes whose edges take other code."""
+    for float16, across in itertools.product(BOTH, BOTH):
+        yield variants.ragged_rows("multiply_rows", float16, 64, 2048, 1024, across, None)
+        for name, form in itertools.product(["project_up", "project_back"], FORMS):
+            yield variants.ragged_rows(name, float16, 64, 2048, 1024, across, form)
+        for add, choices in itertools.product(BOTH, [0, 8]):
+            yield variants.ragged_depth(float16, 64, 2048, 1024, across, add, choices)
+    for (dim, width, top_k), before in zip([(2048, 1408, 6), (520, 328, 1), (72, 24, 3)], [0, 1, 0], strict=True):
+        form = Form("silu", True, bool(before))
+        yield variants.ragged_rows("project_up", False, 5, dim, width, False, form)
+        yield variants.ragged_rows("multiply_rows", False, 5, width, dim, False, None)
+        yield variants.ragged_rows("project_back", False, 5, dim, width, True, form)
+        yield variants.ragged_depth(False, 5, dim, width, False, True, 0)
+        yield variants.ragged_depth(False, 5, dim, 2 * width, True, True, top_k)
+
+
+@pytest.mark.parametrize("variant", list(every_variant()), ids=lambda variant: variant.name)
+def test_a_variant_compiles_with_no_spill_and_no_serialised_product(variant):
+    _, report = compiler.compile_kernel(variant.file, dict(variant.constants))
+    assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"], variant.constants
+    assert not re.search(r"C75\d\d|warning", report)
+
+
+def test_the_debug_build_compiles():
+    image, _ = compiler.compile_kernel(SMALL.file, dict(SMALL.constants) | {"DEBUG": True})
+    assert image.startswith(b"\x7fELF")
+
+
+def test_the_cache_is_filled_by_many_at_once_then_used_and_mended(tmp_path, monkeypatch):
+    monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path))
+    with ThreadPoolExecutor(4) as threads:
+        (image,) = set(threads.map(lambda _: compiler.cubin(SMALL.file, dict(SMALL.constants)), range(4)))
+    (stored,) = cache_folder("kernels").iterdir()
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "compile_kernel")
+        assert compiler.cubin(SMALL.file, dict(SMALL.constants)) == image
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert compiler.cubin(SMALL.file, dict(SMALL.constants)) == image
+
+
+def test_a_cache_that_cannot_be_written_only_gets_a_notice(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path / "file"))
+    assert compiler.cubin(SMALL.file, dict(SMALL.constants)).startswith(b"\x7fELF")
+    assert "set DROPLESS_CACHE" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("place", [("hopper", "cuda", torch.bfloat16)], indirect=True)
+def test_triton_takes_over_with_a_notice_when_the_kernels_cannot_be_built(place, monkeypatch, caplog):
+    def missing():
+        raise compiler.Unavailable("no NVRTC here")
+
+    monkeypatch.setattr(compiler, "_nvrtc", missing)
+    inputs, dy = make_case(place, 50, 48, 32, 5, 2)  # widths that no other test loads
+    assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
+    assert "Triton kernels take over: no NVRTC here" in caplog.text
