@@ -32,6 +32,8 @@ def test_a_dry_run_prints_one_json_object_and_touches_nothing(command, tmp_path,
     [
         ("train --training.step 3", "Did you mean training.steps?"),
         ("train --dry-run --tp 3 --world-size 4", "tensor_parallel_degree"),
+        ("train --dry-run --quantize.recipe float8 --quantize.include feed_forward", "layers.*.moe.experts"),
+        ("train --dry-run --quantize.recipe float8 --quantize.exclude layers", "nothing to convert"),
         ("train --world-size 4", "--nproc"),
         ("train --nproc 0", "--nproc"),
         ("train --training.dataset absent.txt", "absent.txt"),
@@ -55,7 +57,7 @@ def test_help_names_every_command_and_explains_every_setting(command):
     assert {line.split()[0] for line in commands.strip().splitlines()} == {
         "train", "verify", "plan", "export", "generate", "report", "upcycle"
     }  # fmt: skip
-    shown = "".join(command("train", "--help")[1].split())
+    shown = "".join(command("train", "-h")[1].split())
     assert [
         key for key, field in SETTINGS.items() if f"--{key}{''.join(field.metadata['help'].split())}" not in shown
     ] == []

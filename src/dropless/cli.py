@@ -106,9 +106,11 @@ def plan(
 
     Degrees, batch sizes and checkpointing that are given as flags are held. Those of a preset or a file are varied.
     """
+    from dropless.compat.torchtitan import renamed
     from dropless.tools.plan import print_plan
+    from dropless.train.arguments import flag_keys
 
-    print_plan(_config(ctx.args), ctx.args, world_size, gpu, top, as_json)
+    print_plan(_config(ctx.args), set(map(renamed, flag_keys(ctx.args))), world_size, gpu, top, as_json)
 
 
 @app.command()
@@ -179,9 +181,11 @@ def _version(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A user's mistake ends in one message, with no traceback."""
+    # As a short option, -h would also be found inside a setting's value, such as "- the".
+    words = ["--help" if word == "-h" else word for word in (sys.argv[1:] if arguments is None else arguments)]
     with launch.showing_notices():
         try:
-            app(arguments, prog_name="dropless")
+            app(words, prog_name="dropless")
         except Exception as error:
             launch.show_failure(error)
             if (launch.launched_world_size() or 1) > 1:

@@ -63,8 +63,8 @@ def test_the_shortcuts_of_the_search_lose_no_faster_layout(preset, world_size):
 
 def test_flags_are_held_and_a_file_is_only_compared(capsys, tmp_path):
     (tmp_path / "job.toml").write_text(FILE)
-    plan = run_for_json(capsys, f"plan {tmp_path}/job.toml --world-size 64 --pp=2 --json")
-    assert plan["held"] == {"parallelism.pipeline_parallel_degree": 2}
+    plan = run_for_json(capsys, f"plan {tmp_path}/job.toml --world-size 64 --pp=2 --training.batch-size 8 --json")
+    assert plan["held"] == {"parallelism.pipeline_parallel_degree": 2, "training.local_batch_size": 8}
     assert {entry["layout"]["pipeline"] for entry in plan["layouts"]} == {2}
     assert len({entry["layout"]["tensor"] for entry in plan["layouts"]}) > 1
     assert plan["as_given"]["layout"]["tensor"] == 8

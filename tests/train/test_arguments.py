@@ -28,6 +28,9 @@ def written(tmp_path, content, name="job.toml"):
         ("--model.dim 8 moe_1b", {"preset": "moe_1b", "model.dim": "8"}),
         ("--debug.seed 1 moe_1b", {"preset": "moe_1b", "debug.seed": "1"}),
         ("--compile.enable moe_1b", {"preset": "moe_1b", "compile.enable": True}),
+        ("--training.freeze a b moe_1b", {"preset": "moe_1b", "training.freeze": ["a", "b"]}),
+        ("--checkpoint.allow_changes model data", {"checkpoint.allow_changes": ["model", "data"]}),
+        ("--job.dump_folder demo --config llama3_8b", {"job.dump_folder": "demo", "config": "llama3_8b"}),
     ],
 )
 def test_flags_in_every_spelling(line, expected):

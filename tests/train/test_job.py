@@ -113,3 +113,10 @@ def test_only_what_does_not_fit_is_recomputed(settings, ranks, expected):
     resolved = job(settings, ranks)
     tokens = resolved.config.training.local_batch_size * resolved.config.training.seq_len
     assert least_recomputation(resolved.model, resolved.layout, tokens, torch.bfloat16, 79 * GIB) == expected
+
+
+def test_balancing_a_dense_model_gets_a_notice(caplog):
+    job({"preset": "llama3_8b", "balance.aux_loss": 0})
+    assert not caplog.text
+    job({"preset": "llama3_8b", "balance.aux_loss": 0.01})
+    assert "no experts" in caplog.text

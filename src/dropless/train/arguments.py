@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,11 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
         )
     base = read_toml(Path(file)) if file is not None else {"preset": words[0]} if words else {}
     return {key: value for key, value in base.items() if key not in flags} | flags
+
+
+def flag_keys(arguments: Sequence[str]) -> list[str]:
+    """The keys that are given as flags, rather than by a preset or a file."""
+    return list(_split(arguments)[1])
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -99,12 +105,11 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 def _takes(key: str, taken: int, word: str) -> bool:
     """Whether `word` is one more value of a flag, rather than the preset or file coming after it."""
-    if key not in SETTINGS:  # one of the model's sizes, or another trainer's spelling
-        return taken == 0 or not (word in PRESETS or word.lower().endswith(".toml"))
-    kind = SETTINGS[key].type
+    kind = SETTINGS[key].type if key in SETTINGS else None  # None: a model's size, or another trainer's spelling
     if kind in (bool, bool | None):
         return taken == 0 and word.lower() in _BOOLEAN_WORDS
-    return taken == 0 or kind == tuple[str, ...]
+    several = kind is None or typing.get_origin(kind) is tuple
+    return taken == 0 or (several and word not in PRESETS and not word.lower().endswith(".toml"))
 
 
 def _canonical(name: str) -> str:

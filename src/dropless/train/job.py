@@ -44,6 +44,7 @@ def resolve(config: Config, world_size: int) -> Job:
     local_batch, global_batch = _batch_sizes(config, layout.data_size)
     layout.check(model, local_batch)
     _check_consistency(config)
+    _check_against_model(config, model)
 
     device, training = local_device(), config.training
     dtype = training.mixed_precision_param or ("bfloat16" if device.type == "cuda" else "float32")
@@ -171,6 +172,26 @@ def _check_consistency(config: Config) -> None:
         notice(f"lr_scheduler.warmup_steps ({warmup}) is longer than the schedule, so the warm-up takes all {total}.")
 
 
+def _check_against_model(config: Config, model: ModelConfig) -> None:
+    """Settings for parts that the model may not have."""
+    if not model.moe_layers and any(dataclasses.astuple(config.balance)):
+        notice("The model has no experts, so the settings in [balance] have no effect.")
+    quantize = config.quantize
+    if quantize.recipe is None or not (quantize.include or quantize.exclude):
+        return
+    matrices = (name for name, shape in state_shapes(model).items() if name.startswith("layers.") and len(shape) > 1)
+    modules = [name.rpartition(".")[0] for name in matrices if ".router." not in name]
+    if all(matches(name, quantize.exclude) or not matches(name, quantize.include or ["*"]) for name in modules):
+        raise DroplessError(
+            f"quantize.include ({list(quantize.include)}) and quantize.exclude ({list(quantize.exclude)}) leave "
+            f"nothing to convert to {quantize.recipe}. The modules are: {_kinds(modules)}."
+        )
+
+
+def _kinds(names: list[str]) -> str:
+    return ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
+
+
 def _frozen_names(config: Config, model: ModelConfig) -> tuple[str, ...]:
     """The parameters that `training.freeze` names. A pattern, there or in `no_decay`, that names none is a mistake."""
     names = [name for name in state_shapes(model) if not name.endswith("selection_bias")]
@@ -180,8 +201,7 @@ def _frozen_names(config: Config, model: ModelConfig) -> tuple[str, ...]:
     }.items():
         for pattern in patterns:
             if not any(matches(name, [pattern]) for name in names):
-                kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
-                raise DroplessError(f"{key} has {pattern!r}, which names no parameter. They are: {', '.join(kinds)}.")
+                raise DroplessError(f"{key} has {pattern!r}, which names no parameter. They are: {_kinds(names)}.")
     frozen = tuple(name for name in names if matches(name, config.training.freeze))
     if len(frozen) == len(names):
         raise DroplessError("training.freeze names every parameter, which leaves nothing to train.")

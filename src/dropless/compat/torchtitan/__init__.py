@@ -1,5 +1,5 @@
 """torchtitan's TOML files and command lines, as dropless settings."""
 
-from dropless.compat.torchtitan.translation import translate
+from dropless.compat.torchtitan.translation import renamed, translate
 
-__all__ = ["translate"]
+__all__ = ["renamed", "translate"]

@@ -49,7 +49,8 @@ def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _renamed(key: str) -> str:
+def renamed(key: str) -> str:
+    """A key of any period, as torchtitan 0.2.2 spells it."""
     for old, new in RENAMED.items():
         if key == old or (old.endswith(".") and key.startswith(old)):
             return new + key.removeprefix(old)
@@ -57,11 +58,11 @@ def _renamed(key: str) -> str:
 
 
 def _current_spelling(spelling: str, raw: Any) -> tuple[str, Any]:
-    key = _renamed(spelling)
+    key = renamed(spelling)
     if key in _OURS or key in _THEIRS:
         return key, raw
     section, dot, name = spelling.rpartition(".")
-    positive = _renamed(section + dot + name.removeprefix("no_"))
+    positive = renamed(section + dot + name.removeprefix("no_"))
     if positive in _OURS or positive in _THEIRS:
         return positive, not convert_value(spelling, raw, bool)
 

@@ -15,7 +15,6 @@ from dropless.tools.plan.schedule import Stage, distinct_ranks, worst_moments
 from dropless.tools.plan.setup import Setup
 from dropless.tools.plan.weights import Unit, block_units, end_unit
 
-GIB = 2**30
 _CUBLAS_WORKSPACES = 64 * 2**20  # one for the forward pass's thread, and one for the backward pass's
 
 

@@ -4,19 +4,18 @@ import dataclasses
 import functools
 import json
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from dropless.messages import DroplessError
 from dropless.tools.plan.choices import DEGREES, KEYS, Choices
 from dropless.tools.plan.gpus import Gpu, read_gpu
-from dropless.tools.plan.memory import GIB
 from dropless.tools.plan.search import FRAGMENTATION, MOST_GPUS, UNEVEN_LOAD, Estimate, gpus_that_would_fit, ranked
 from dropless.tools.plan.setup import Setup
 from dropless.tools.trace import with_gpu_defaults
-from dropless.train.arguments import SHORT_FLAGS
 from dropless.train.config import Config
 from dropless.train.job import resolve
+from dropless.train.memory import GIB
 
 Plan = dict[str, Any]
 
@@ -27,10 +26,9 @@ _HEADINGS = (
 )  # fmt: skip
 
 
-def print_plan(config: Config, arguments: Sequence[str], world_size: int, gpu: str, count: int, as_json: bool) -> None:
-    """`config` was read from `arguments`. The settings that are flags among those keep their values."""
-    names = {word[2:].partition("=")[0].lower().replace("-", "_") for word in arguments if word.startswith("--")}
-    plan = make_plan(config, {SHORT_FLAGS.get(name, name) for name in names}, world_size, read_gpu(gpu), count)
+def print_plan(config: Config, held: Collection[str], world_size: int, gpu: str, count: int, as_json: bool) -> None:
+    """The settings under the `held` keys keep their values."""
+    plan = make_plan(config, held, world_size, read_gpu(gpu), count)
     print(json.dumps(plan) if as_json else "\n".join(_lines(plan)))
 
 
