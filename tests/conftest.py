@@ -36,14 +36,16 @@ def fresh_start(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def place(request, monkeypatch):
-    """Selects a back end, and fills new tensors with NaN so that an unwritten result shows."""
+    """Selects a back end, and fills new tensors with NaN or wild indices so that an unwritten one shows."""
     backend, device, dtype = request.param
     monkeypatch.setenv("DROPLESS_BACKEND", backend)
     new_empty = torch.Tensor.new_empty
 
     def poisoned(self, *args, **kwargs):
         tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(torch.nan) if type(tensor) is torch.Tensor and tensor.is_floating_point() else tensor
+        if type(tensor) is not torch.Tensor or not (tensor.is_floating_point() or tensor.dtype == torch.int32):
+            return tensor
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     return types.SimpleNamespace(backend=backend, device=device, dtype=dtype)

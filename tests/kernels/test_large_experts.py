@@ -34,6 +34,31 @@ def test_many_tiles_match_the_definition(place, sizes, transposed):
     assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
 
 
+@pytest.mark.parametrize("sizes", [(6000, 1024, 384, 40, 8), (3000, 520, 712, 70, 6)])
+def test_many_tiles_added_to_fp32_sums_with_spare_rows(place, sizes):
+    inputs, dy = make_case(place, *sizes)
+    inputs[3] = skew(inputs[3], sizes[3])
+    inputs[3][::7, 0] = -1
+    expected = expected_results(inputs, dy)[1:4]
+    inputs[3][7, 0] = sizes[3]  # no such expert
+    sums = [torch.ones_like(weight, dtype=torch.float32) for weight in inputs[1:3]]
+    x, _, _ = (tensor.requires_grad_() for tensor in inputs[:3])
+    apply_experts(*inputs, live_pairs=int((inputs[3] >= 0).sum()) + 300, gradient_sums=tuple(sums)).backward(dy)
+    assert x.grad[7].isnan().all()
+    x.grad[7] = expected[0][7]
+    assert_close([x.grad, sums[0] - 1, sums[1] - 1], expected, place.dtype, ["dx", "dgate_up", "ddown"])
+
+
+def test_a_new_token_count_compiles_nothing(place, monkeypatch):
+    output_and_gradients(apply_experts, *make_case(place, 6000, 1024, 384, 40, 8))
+    compiled = []
+    monkeypatch.setattr("dropless.kernels.hopper.compiler.cubin", compiled.append)
+    monkeypatch.setattr("triton.knobs.runtime.jit_post_compile_hook", lambda **details: compiled.append(details))
+    for tokens in (1, 16, 17, 300):
+        output_and_gradients(apply_experts, *make_case(place, tokens, 1024, 384, 40, 8))
+    assert not compiled
+
+
 def test_a_hundred_runs_give_the_same_bits(place):
     inputs, dy = make_case(place, 6000, 1024, 384, 40, 8)
     inputs[3] = skew(inputs[3], 40)

@@ -132,6 +132,19 @@ def test_it_compiles_whole_and_once_for_all_token_counts(device, backend):
         dropless.update_balance(layer)
 
 
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs_in_bf16():
+    layer, _, _ = make(STYLES["qwen"], "cuda", torch.bfloat16, aux_loss=0.1)
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x, dy = torch.randn(2, 3, 11, 40, device="cuda", dtype=torch.bfloat16)
+        found = [tensor.clone() for tensor in results(compiled, layer, x, dy)]
+        counts = dropless.update_balance(layer)[""].tokens_per_expert
+        expected = [tensor.double() for tensor in results(layer, layer, x, dy)]
+        assert torch.equal(counts, dropless.update_balance(layer)[""].tokens_per_expert)
+        assert_close(found, expected, torch.bfloat16, map(str, range(len(found))))
+
+
 @pytest.mark.parametrize("frozen", ["router", "experts"])
 def test_frozen_weights_get_no_gradient_and_change_no_other(frozen):
     layer, x, dy = make()

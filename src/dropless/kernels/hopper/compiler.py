@@ -12,6 +12,8 @@ from typing import Any
 from dropless.cache import cache_folder
 from dropless.messages import notice
 
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "-default-device", "--ptxas-options=-v", "--ftz=true")
+
 
 class Unavailable(RuntimeError):
     """The Hopper kernels cannot be built or loaded on this machine."""
@@ -19,7 +21,7 @@ class Unavailable(RuntimeError):
 
 def cubin(file: str, constants: Mapping[str, object]) -> bytes:
     """The compiled kernel, from the cache if it is there whole. Any number of processes may fill the cache at once."""
-    key = repr((file, sorted(constants.items()), _sources(), _call("nvrtcVersion")))
+    key = repr((file, sorted(constants.items()), _OPTIONS, _sources(), _call("nvrtcVersion")))
     path = cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -44,7 +46,7 @@ def compile_kernel(file: str, constants: Mapping[str, object]) -> tuple[bytes, s
         "nvrtcCreateProgram", sources[file], file.encode(), len(headers), [*headers.values()], [*headers]
     )
     try:
-        options = ["--gpu-architecture=sm_90a", "--std=c++17", "-default-device", "--ptxas-options=-v", "--ftz=true"]
+        options = [*_OPTIONS]
         options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants.items()]
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode()

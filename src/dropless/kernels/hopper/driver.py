@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
 from dropless.kernels.hopper.compiler import Unavailable
 
@@ -42,6 +42,14 @@ def tensor_map(address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ..
         _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZEROS,
     )  # fmt: skip
     return ctypes.string_at(aligned, 128)
+
+
+def new_zero(stream: int) -> int:
+    """The address of four bytes that are zero for later work on `stream`. They are never freed."""
+    address = c_uint64()
+    _call("cuMemAlloc_v2", byref(address), c_size_t(4))
+    _call("cuMemsetD32Async", address, 0, c_size_t(1), c_void_p(stream))
+    return address.value
 
 
 def launch(function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: int, argument: bytes) -> None:

@@ -21,10 +21,10 @@ constexpr int STAGING_BYTES = 4096;  // for each consumer warp
 
 struct Arguments {
   TensorMap left_map, right_map;
+  u32* counter;  // zero before and after each launch
   const u16* gathered;
   const int *offsets, *busiest, *tokens;
   const float* weights;
-  u32* counter;  // zero before and after each launch
   void* out;
   u16* activation;
   const u16* h;
@@ -287,13 +287,15 @@ struct Consumer {
       done += BOX;
       ++stage.turn;
     };
+    const auto only_multiply = [](auto multiply) { UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice); };
     const int whole_stages_end = depth - (Product::SHORT_TAIL ? 48 : 0);
     NO_UNROLL while (done < whole_stages_end && drain.busy()) {
       turn([&](auto multiply) { drain.advance(args, shared, warp, multiply); });
+      // Where stages are to spare, the stores are spread over more of them.
+      const int steps = 2 * Product::Epilogue::STEPS, spare = whole_stages_end / BOX - steps;
+      if (PACE && done < whole_stages_end && spare > 0 && u32(drain.step * spare) % steps < spare) turn(only_multiply);
     }
-    NO_UNROLL while (done < whole_stages_end) {
-      turn([](auto multiply) { UNROLL for (int slice = 0; slice < 4; ++slice) multiply(slice); });
-    }
+    NO_UNROLL while (done < whole_stages_end) turn(only_multiply);
     if (Product::SHORT_TAIL && done < depth) {
       barrier_wait(shared.full(stage.index()), stage.parity());
       NO_UNROLL for (int slice = 0; done + 16 * slice < depth; ++slice) {

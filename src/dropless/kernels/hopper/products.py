@@ -152,12 +152,12 @@ def launch(
     driver.use_device(device)
     stream = triton.runtime.driver.active.get_current_stream(device)
     # A captured graph may be replayed on any stream, so it gets a counter of its own.
-    counter = (_counter.__wrapped__ if torch.cuda.is_current_stream_capturing() else _counter)(device, stream)
-    tensors = gathered, *routes[:4], counter, out, activation, h, parts
+    own_counter = routes.offsets.new_zeros(1) if torch.cuda.is_current_stream_capturing() else None
     argument = _ARGUMENTS.pack(
         _encode(left_map) if left_map else b"",
         _encode(right_map),
-        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+        _counter(device, stream) if own_counter is None else own_counter.data_ptr(),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in (gathered, *routes[:4], out, activation, h, parts)],
         routes.tokens.shape[0],
         *((combining[0].data_ptr(), routes.rows.data_ptr(), combining[1].data_ptr()) if combining else (0, 0, 0)),
         routes.rows.shape[0],
@@ -172,9 +172,12 @@ def _encode(operand: maps.Map) -> bytes:
 
 
 @functools.cache
-def _counter(device: int, stream: int) -> Tensor:
-    """Where the clusters claim tiles. Each launch leaves it at zero for the next on its stream."""
-    return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
+def _counter(device: int, stream: int) -> int:
+    """Where the clusters claim tiles. Each launch leaves it at zero for the next on its stream.
+
+    It is not a tensor, since the first launch may run inside the private memory pool of a compiled CUDA graph.
+    """
+    return driver.new_zero(stream)
 
 
 @functools.cache

@@ -92,6 +92,7 @@ def _variant(file: str, name: str, float16: bool, **constants: object) -> Varian
         "CASTS": False,
         "DEBUG": debug,
         "SLOTS": 2,
+        "PACE": 0,
         "STORE_HINT": '""',
         "LOAD_HINT": '".nc.L1::no_allocate"',
     }
