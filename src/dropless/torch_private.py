@@ -97,6 +97,11 @@ def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling this module runs hooks of its own, in either pass."""
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+
+
 def dispatch_is_watched() -> bool:
     """Whether a dispatch mode, such as fake tensors or selective checkpointing, needs to see each operator."""
     return torch._C._len_torch_dispatch_stack() > 0

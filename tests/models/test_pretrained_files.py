@@ -130,6 +130,14 @@ def test_llama4_as_published_with_vision_and_fp8_experts(copy_of, tmp_path, capl
     assert "2 vision tensors" in caplog.text
 
 
+def test_scales_stored_as_exponent_bytes_are_not_taken_for_factors(copy_of):
+    folder, name = copy_of("llama"), "model.layers.0.self_attn.o_proj.weight"
+    weights, exponents = weights_of(folder), torch.full((1, 1), 127, dtype=torch.uint8)
+    store(folder, weights | {name: weights[name].to(torch.float8_e4m3fn), name + "_scale_inv": exponents})
+    with pytest.raises(DroplessError, match="weight_scale_inv has type U8"):
+        Pretrained(folder)
+
+
 def test_a_tied_model_may_store_both_matrices_only_if_they_agree(copy_of, originals):
     folder = copy_of("llama-tied")
     weights = weights_of(folder)

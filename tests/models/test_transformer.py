@@ -1,7 +1,11 @@
+import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from dropless.messages import DroplessError
@@ -78,6 +82,49 @@ def test_one_chunk_and_four_give_the_gradients_of_plain_cross_entropy(tied, toke
         loss = model(tokens, labels, loss_chunks=chunks)
         torch.testing.assert_close(loss, plain)
         torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), expected, rtol=1e-4, atol=1e-4)
+
+
+class DoubledLinear(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("change", ["hook", "adapter"])
+def test_the_loss_follows_a_changed_output_projection(change, tokens):
+    model, labels = lively(DENSE), tokens.where(DOCUMENTS > 0, -100)
+    plain = copy.deepcopy(model)
+    plain.output.weight.data *= 2
+    if change == "hook":
+        model.output.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    else:
+        model.output.__class__ = DoubledLinear
+    torch.testing.assert_close(model(tokens, labels), plain(tokens, labels))
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+def test_the_loss_works_with_the_output_projection_in_its_own_fsdp_group(tokens):
+    model = lively(MOE)
+    expected = torch.autograd.grad(model(tokens, tokens), list(model.parameters()))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        for module in (*model.layers.values(), model.output, model):
+            fully_shard(module, mesh=mesh)
+        model(tokens, tokens).backward()
+    finally:
+        dist.destroy_process_group()
+    found = [parameter.grad.to_local() for parameter in model.parameters()]
+    torch.testing.assert_close(found, list(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("labels", [DOCUMENTS > 0, DOCUMENTS.float(), DOCUMENTS.T])
+def test_a_mask_or_another_shape_is_not_taken_for_labels(labels, tokens):
+    with pytest.raises(DroplessError, match="integers of the tokens' shape"):
+        build_model(DENSE)(tokens, labels)
+
+
+def test_a_model_survives_pickling(model, tokens):
+    assert pickle.loads(pickle.dumps(model))(tokens).equal(model(tokens))
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")

@@ -51,6 +51,7 @@ FAMILIES = {
     "llama4-plain": (
         "llama4_text", _LLAMA4 | {"use_qk_norm": False, "attn_temperature_tuning": False, "no_rope_layers": [0, 1]}
     ),
+    "llama4-yarn": ("llama4_text", _LLAMA4 | {"rope_parameters": _YARN}),
     "deepseek_v2": (
         "deepseek_v2",
         _DEEPSEEK | {

@@ -70,12 +70,12 @@ class GroupedQueryAttention(Attention):
             q, k = self.q_norm(q), self.k_norm(k)
         elif self.qk_norm == "all":
             q, k = self._norm_all_heads(q, self.q_norm.weight), self._norm_all_heads(k, self.k_norm.weight)
-        elif self.qk_norm == "unit" and self.uses_rope:
-            q, k = (F.rms_norm(part, (self.head_dim,), eps=self.eps) for part in (q, k))
         if self.clip:
             q, k, v = (part.clamp(-self.clip, self.clip) for part in (q, k, v))
         if self.uses_rope:
             q, k = self.rotate(q, inputs), self.rotate(k, inputs)
+            if self.qk_norm == "unit":  # after the rotation, so it undoes YaRN's amplitude
+                q, k = (F.rms_norm(part, (self.head_dim,), eps=self.eps) for part in (q, k))
         elif inputs.temperature is not None:
             q = (q * inputs.temperature).to(q.dtype)
         # Under autocast the norms return fp32.

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dropless.kernels.cross_entropy import linear_cross_entropy
+from dropless.kernels.cross_entropy import IGNORED, linear_cross_entropy
 from dropless.messages import DroplessError
 from dropless.models.attention import GroupedQueryAttention, LatentAttention
 from dropless.models.config import ModelConfig
 from dropless.models.kv_cache import KVCache
 from dropless.models.positions import AttentionInputs, attention_inputs
 from dropless.moe import FeedForward, MoE
+from dropless.torch_private import has_hooks
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -95,10 +97,24 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Logits [B, S, vocab_size] for tokens [B, S]; or, given each token's label, the summed cross-entropy.
 
-        Labels are not shifted here, and those of -100 are ignored.
+        Labels are not shifted here, and those of -100 are ignored. `token_mask` leaves tokens out of expert
+        balancing, not out of attention.
         """
+        if labels is not None and (
+            labels.shape != tokens.shape or labels.is_floating_point() or labels.dtype == torch.bool
+        ):
+            raise DroplessError(
+                f"labels are {labels.dtype} {list(labels.shape)}; they must be integers of the tokens' shape, "
+                f"{list(tokens.shape)}. The model takes no attention mask: use document_ids"
+            )
         x = self.hidden_states(tokens, document_ids=document_ids, token_mask=token_mask)
-        return self.logits(x) if labels is None else self.loss(x, labels, chunks=loss_chunks)
+        if labels is None:
+            return self.logits(x)
+        if self.output is None or (type(self.output) is nn.Linear and not has_hooks(self.output)):
+            return self.loss(x, labels, chunks=loss_chunks)
+        # The chunked loss reads the weight alone, which would bypass an adapter, a hook or the module's own FSDP.
+        logits = self.logits(x).flatten(0, 1).float()
+        return F.cross_entropy(logits, labels.flatten().long(), ignore_index=IGNORED, reduction="sum")
 
     def hidden_states(
         self,

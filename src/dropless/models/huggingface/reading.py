@@ -113,7 +113,9 @@ class Pretrained:
 
     def _scale_of(self, name: str) -> str:
         for suffix in _SCALE_SUFFIXES:
-            if name + suffix in self._stored:
+            if scale := self._stored.get(name + suffix):
+                if not scale.dtype.startswith(("F", "BF")):  # MX formats keep exponents as bytes
+                    raise DroplessError(f"{scale.file}: {name}{suffix} has type {scale.dtype}; scales must be floats")
                 return name + suffix
         raise DroplessError(f"{self.folder}: {name} is stored in 8 bits, but its scale {name}_scale_inv is missing")
 
