@@ -4,6 +4,7 @@ import pytest
 
 from dropless.cli import main
 from dropless.train.config import SETTINGS
+from dropless.train.settings import MODEL_OVERRIDES
 from tests.train.tiny import tiny_flags
 
 
@@ -61,6 +62,7 @@ def test_help_names_every_command_and_explains_every_setting(command):
     assert [
         key for key, field in SETTINGS.items() if f"--{key}{''.join(field.metadata['help'].split())}" not in shown
     ] == []
+    assert [key for key in MODEL_OVERRIDES if f"--{key}" not in shown] == []
 
 
 def test_train_export_fine_tune_and_generate(command, tmp_path):

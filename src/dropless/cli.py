@@ -102,9 +102,10 @@ def plan(
     top: Annotated[int, typer.Option(min=1, max=1000, help="How many layouts to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Rank the layouts of a job by whether they fit and how fast they may be. Takes the arguments of train.
+    """Rank a job's layouts by whether they fit, then by speed.
 
-    Degrees, batch sizes and checkpointing that are given as flags are held. Those of a preset or a file are varied.
+    Takes the arguments of train. Degrees, batch sizes and checkpointing that are given as flags are held. Those of a
+    preset or a file are varied.
     """
     from dropless.compat.torchtitan import renamed
     from dropless.tools.plan import print_plan
@@ -165,7 +166,7 @@ def upcycle(
     top_k: Annotated[int, typer.Option("--top-k", "--top_k", min=1, help="Experts that each token uses.")] = 2,
     seed: Annotated[int, typer.Option(min=0, help="Decides the routers' initial weights.")] = 0,
 ) -> None:
-    """Turn a dense model into a mixture of experts that computes the same function."""
+    """Turn a dense model into a mixture of experts. It computes the same function."""
     from dropless.tools.upcycle import upcycle
 
     upcycle(dense, out, experts=experts, top_k=top_k, seed=seed)
