@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dropless.models.build import build_model
 from dropless.parallel import Execution, Layout, Microbatch, ParallelModel
+from dropless.train import run
+from dropless.train.settings import with_settings
 from tests.parallel.jobs import MODELS, assert_matches_one_process, compare_on_ranks, tiny_job
 from tests.parallel.ranks import run_ranks
 
@@ -93,6 +95,17 @@ def test_validation_ends_when_ranks_have_unequal_batches(rows):
     for loss, count, tallied in run_ranks(4, validate, Layout(shard=2, pipeline=2, expert=2), rows):
         assert_close(loss, expected)
         assert (count, tallied) == (6 * 12, 0)
+
+
+def timeouts(job):
+    config = with_settings(job.config, {"comm.init_timeout_seconds": 4321})
+    mesh = run.build_model(replace(job, config=config), torch.device("cpu")).mesh
+    groups = (mesh.pipeline.group, mesh.expert.group, mesh.pipeline_ends, mesh.dense_storage.mesh.get_group())
+    return {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
+
+
+def test_every_group_waits_as_long_as_the_setting_says():
+    assert run_ranks(4, timeouts, tiny_job("mixtral", Layout(shard=2, pipeline=2, expert=2))) == [{4321}] * 4
 
 
 class Calls(TorchDispatchMode):

@@ -4,6 +4,8 @@ Ranks are numbered as [pipeline, replicate, shard, context, tensor], tensor fast
 three are cut anew as [expert shard, expert, expert tensor].
 """
 
+import contextlib
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -80,6 +82,16 @@ class Mesh:
         if layout.pipeline > 1:
             pairs = [[rank, rank + layout.world_size - stage] for rank in range(stage)]
             self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs)[0]
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """How long a collective waits. A new group has its back end's default, not that of the default group."""
+        groups = [axis.group for axis in self._axes.values()] + [self.pipeline_ends]
+        for storage in (self.dense_storage, self.shared_expert_storage, self.expert_storage):
+            groups += storage.mesh.get_all_groups() if storage.mesh is not None else []
+        for group in groups:
+            if group is not None:
+                with contextlib.suppress(RuntimeError):  # A fake group has none, nor has torch 2.11's debug wrapper.
+                    group.set_timeout(timeout)
 
     def _axis(self, stride: int, size: int) -> Axis:
         if size == 1:

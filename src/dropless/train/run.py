@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import shlex
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -63,7 +64,7 @@ def train(job: Job) -> None:
             console.say(f"Loaded {checkpoints.source}.")
 
         if progress.step < config.training.steps:
-            write = _open_records(config, progress.step, console, held)
+            write = _open_records(config, progress.step if checkpoints.continues else 0, console, held)
             flops = flops_per_token(job.model, config.training.seq_len)
             log = StepLog(write, device, job.layout.world_size, flops, progress.tokens)
             with StopSignals() as stop, recording_failure(), out_of_memory():
@@ -82,7 +83,9 @@ def build_model(job: Job, device: torch.device, allocate: bool = True) -> Parall
         convert = functools.partial(
             precision.convert, recipe=quantize.recipe, include=quantize.include, exclude=quantize.exclude
         )
-    return ParallelModel(job.model, job.layout, device, job.execution, convert=convert, allocate=allocate)
+    model = ParallelModel(job.model, job.layout, device, job.execution, convert=convert, allocate=allocate)
+    model.mesh.set_timeout(timedelta(seconds=job.config.comm.init_timeout_seconds))
+    return model
 
 
 def initialize(job: Job, model: ParallelModel) -> None:

@@ -61,6 +61,12 @@ class Checkpoints:
             if saving and not self.root.resolve().is_relative_to(self.run_folder.resolve()):
                 held.enter_context(hold_run_folder(self.root, "checkpoint.folder"))
             own = on_first_rank(self._own_checkpoints)
+            if own and settings.initial_load_path and settings.exclude_from_loading:
+                notice(
+                    "With checkpoint.initial_load_path set, checkpoint.exclude_from_loading applies to that alone. "
+                    "The run's own checkpoint is loaded whole."
+                )
+                self.settings = settings = dataclasses.replace(settings, exclude_from_loading=())
             if settings.enable:
                 self._source = find_source(self.root, own, settings, self._run, self.steps)
             elif settings.initial_load_path or settings.load_step >= 0:
@@ -88,6 +94,11 @@ class Checkpoints:
     def source(self) -> Path | None:
         """The checkpoint that `resume` loads."""
         return self._source.folder if self._source else None
+
+    @property
+    def continues(self) -> bool:
+        """Whether `source` is this run's own checkpoint, and not another's that it starts from."""
+        return self._source is not None and self._source.folder.parent == self.root
 
     @property
     def latest(self) -> Path | None:
