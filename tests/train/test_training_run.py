@@ -108,6 +108,21 @@ def test_more_steps_continue_a_run_past_a_torn_metrics_line(tmp_path):
     assert train_tiny(tmp_path / "run", settings) == resumed
 
 
+def test_going_back_or_branching_loses_no_metrics(tmp_path):
+    folder, settings = tmp_path / "run", {"checkpoint.enable": True, "checkpoint.interval": 2}
+    train_tiny(folder, settings)
+    before = (folder / "metrics.jsonl").read_text()
+    for _ in range(2):
+        assert column(train_tiny(folder, settings | {"checkpoint.load_step": 2}), "step") == [1, 2, 3, 4]
+    assert (folder / "metrics.set-aside-1.jsonl").read_text() == before
+
+    (branch := tmp_path / "branch").mkdir()
+    (branch / "metrics.jsonl").write_text(before)
+    start = {"checkpoint.initial_load_path": f"{folder}/checkpoint/step-2", "checkpoint.initial_load_model_only": False}
+    assert column(train_tiny(branch, settings | start), "step") == [3, 4]
+    assert (branch / "metrics.previous.jsonl").read_text() == before
+
+
 def test_metrics_of_a_newer_format_are_left_alone(tmp_path):
     train_tiny(tmp_path / "run", {"checkpoint.enable": True})
     (tmp_path / "run" / "metrics.jsonl").write_text('{"step": 9, "format_version": 2}\n')

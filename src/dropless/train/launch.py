@@ -139,10 +139,19 @@ class _Notices(logging.Handler):
         else:
             first = _first_to_claim(hashlib.sha256(message.encode(errors="replace")).hexdigest())
         if first:  # sys.stderr is looked up each time, as a progress bar redirects it
-            print("note: " * (record.levelno >= logging.WARNING) + message, file=sys.stderr, flush=True)
+            try:
+                print("note: " * (record.levelno >= logging.WARNING) + message, file=sys.stderr, flush=True)
+            except BrokenPipeError:
+                discard_output(2)
 
 
 _NOTICES = _Notices()
+
+
+def discard_output(descriptor: int) -> None:
+    """For a pipe that has lost its reader. Ctrl-C also ends the `tee` behind a run, which still has to save."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def _share_gpus(rank: int, local_ranks: int, world_size: int) -> None:

@@ -1,9 +1,11 @@
 """Where a run's figures go: `metrics.jsonl` always, TensorBoard and Weights & Biases on request."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,11 @@ Writer = Callable[[Record], None]
 
 @contextlib.contextmanager
 def open_metrics(config: Config, resumed_step: int) -> Iterator[Writer]:
-    """A function that records one step. Steps after `resumed_step` that an earlier attempt logged are dropped."""
+    """A function that records one step. `resumed_step` is that of the run's own checkpoint, or 0 in a new run."""
     folder = Path(config.job.dump_folder)
+    _cut_back(folder / FILE_NAME, resumed_step, on_purpose=config.checkpoint.load_step >= 0)
     with contextlib.ExitStack() as stack:
-        writers = [_json_lines(folder / FILE_NAME, resumed_step)]
+        writers = [_json_lines(folder / FILE_NAME)]
         if config.metrics.enable_tensorboard:
             writers += _tensorboard(folder / config.metrics.save_tb_folder, resumed_step, stack)
         if config.metrics.enable_wandb:
@@ -42,14 +45,23 @@ def worst_imbalance(expert_load: dict[str, list[int]]) -> float:
     return max((max(load) * len(load) / sum(load) for load in expert_load.values() if sum(load)), default=1.0)
 
 
-def _json_lines(path: Path, resumed_step: int) -> Writer:
-    if path.is_file() and path.stat().st_size:
-        if resumed_step:
-            os.truncate(path, _length_up_to(path, resumed_step))
-        else:
-            kept = path.replace(path.with_suffix(".previous.jsonl"))
-            notice(f"This run starts from step 1; the metrics of the last one in its folder are now in {kept}.")
+def _cut_back(path: Path, step: int, on_purpose: bool) -> None:
+    """Drop the lines after `step`. After a crash they are about to be redone; those of a run sent back are not."""
+    if not path.is_file() or not (size := path.stat().st_size):
+        return
+    if not step:
+        kept = path.replace(path.with_suffix(".previous.jsonl"))
+        notice(f"This is a new run; the metrics of the last one in its folder are now in {kept}.")
+        return
+    length = _length_up_to(path, step)
+    if on_purpose and length < size:
+        names = (path.with_suffix(f".set-aside-{number}.jsonl") for number in itertools.count(1))
+        kept = shutil.copyfile(path, next(name for name in names if not name.exists()))
+        notice(f"This run goes back to step {step}; its metrics up to now are kept in {kept}.")
+    os.truncate(path, length)
 
+
+def _json_lines(path: Path) -> Writer:
     def write(record: Record) -> None:
         # JSON has no NaN, and strict readers refuse Python's spelling of it.
         line = {key: None if _not_finite(value) else value for key, value in record.items()}

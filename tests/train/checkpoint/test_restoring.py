@@ -122,13 +122,36 @@ def test_weights_that_the_checkpoint_lacks_start_afresh_only_on_purpose(tmp_path
     assert torch.equal(tensors["model/router.selection_bias"], tensors_at(0, shapes)["model/router.selection_bias"])
 
 
-def test_excluded_parts_start_afresh(tmp_path):
+def test_excluded_parts_start_afresh(tmp_path, caplog):
     save_steps(tmp_path, 3)
     excluded = ("optimizer", "lr_scheduler", "dataloader")
     progress, tensors = resume(tmp_path, data={"training.seq_len": 32}, exclude_from_loading=excluded)
     assert progress == dataclasses.replace(progress_at(3), samples=0, optimizer_steps=0, schedule_start=3)
     assert torch.equal(tensors["model/experts"], tensors_at(3)["model/experts"])
     assert torch.equal(tensors["optimizer/exp_avg/experts"], tensors_at(0)["optimizer/exp_avg/experts"])
+    assert "Starting afresh: optimizer, lr_scheduler, dataloader." in caplog.text
+
+
+def test_what_a_branch_left_out_at_its_start_is_not_lost_again_when_it_resumes(tmp_path):
+    save_steps(tmp_path / "old", 3)
+    branch = {"initial_load_path": str(tmp_path / "old"), "initial_load_model_only": False}
+    branch["exclude_from_loading"] = ("optimizer", "dataloader")
+    assert resume(tmp_path / "new", **branch)[0].samples == 0
+    save_steps(tmp_path / "new", 5, **branch)
+    assert_resumes_at(tmp_path / "new", 5, **branch)
+
+
+def test_a_step_to_load_is_not_ignored_beside_another_runs_folder(tmp_path):
+    save_steps(tmp_path / "old", 1, 2)
+    with pytest.raises(DroplessError, match=r"load_step is 1, .* holds none.*step's folder"):
+        resume(tmp_path / "new", initial_load_path=str(tmp_path / "old"), load_step=1)
+
+
+@pytest.mark.parametrize("tokenizer", ["same", "other"])
+def test_starting_from_weights_of_another_tokenizer_is_announced(tmp_path, caplog, tokenizer):
+    save_steps(tmp_path / "old", 1, data={"tokenizer": "same"})
+    resume(tmp_path / "new", data={"tokenizer": tokenizer}, initial_load_path=str(tmp_path / "old"))
+    assert ("another tokenizer" in caplog.text) == (tokenizer == "other")
 
 
 def test_a_new_run_starts_from_another_runs_checkpoint_until_it_has_its_own(tmp_path):

@@ -45,6 +45,11 @@ def watch(folder, faults, tally_to):
             if (fault["rank"], fault["event"], fault["count"]) == (rank, kind, count):
                 if fault["signal"] is None:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                if fault["closing_output"]:
+                    reader, writer = os.pipe()
+                    os.dup2(writer, 1)
+                    os.dup2(writer, 2)
+                    os.close(reader)
                 os.kill({"rank": os.getpid(), "launcher": job, "all": -job}[fault["target"]], fault["signal"])
 
     def audit(event, arguments):

@@ -47,10 +47,11 @@ def test_a_killed_run_finishes_as_if_unbroken(jobs, tmp_path, flags, seed):
         ("", fault("step", 3, signal.SIGTERM)),
         ("", fault("step", 3, signal.SIGUSR1)),
         ("", fault("step", 3, signal.SIGINT)),
+        ("", fault("step", 3, signal.SIGINT, closing_output=True)),
         (TWO_RANKS, fault("step", 3, signal.SIGUSR1, rank=1)),
         (TWO_RANKS, fault("step", 3, signal.SIGINT, target="all")),
     ],
-    ids=["SIGTERM", "SIGUSR1", "Ctrl-C", "SIGUSR1 to one of two ranks", "Ctrl-C to two ranks"],
+    ids=["SIGTERM", "SIGUSR1", "Ctrl-C", "Ctrl-C that ends tee", "SIGUSR1 to one of two ranks", "Ctrl-C to two ranks"],
 )
 def test_a_signal_saves_at_the_end_of_the_step_and_the_same_command_resumes(jobs, tmp_path, flags, stop):
     stopped = jobs.train(tmp_path, flags, [stop])

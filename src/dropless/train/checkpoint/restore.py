@@ -108,14 +108,17 @@ def _open_newest(path: Path, open_one: Callable[[Path, Manifest], T]) -> T:
 def find_source(root: Path, own: dict[int, Path], settings: Checkpoint, run: Manifest, steps: int) -> Source | None:
     """The run's own checkpoint, else that of `initial_load_path`, else None. The ranks share out the verifying."""
     folders, weights_only = list(own.values()), False
-    if not own and settings.initial_load_path:
-        folders = on_first_rank(lambda: _initial_folders(Path(settings.initial_load_path or "").expanduser()))
-        weights_only = settings.initial_load_model_only
-    elif settings.load_step >= 0:
+    if settings.load_step >= 0:
         if settings.load_step not in own:
             saved = f"steps {_listed(map(str, own))}" if own else "none"
-            raise DroplessError(f"checkpoint.load_step is {settings.load_step}, but {root} holds {saved}.")
+            raise DroplessError(
+                f"checkpoint.load_step is {settings.load_step}, but {root} holds {saved}. To start from a step of "
+                "another run, name that step's folder in checkpoint.initial_load_path instead."
+            )
         folders = [own[settings.load_step]]
+    elif not own and settings.initial_load_path:
+        folders = on_first_rank(lambda: _initial_folders(Path(settings.initial_load_path or "").expanduser()))
+        weights_only = settings.initial_load_model_only
 
     def open_one(folder: Path) -> Source | None:
         manifest = on_first_rank(lambda: read_manifest(folder))
@@ -133,6 +136,11 @@ def find_source(root: Path, own: dict[int, Path], settings: Checkpoint, run: Man
         raise DroplessError(
             f"{folders[0]} holds only weights, and there is no whole checkpoint before it. To go on from them with a "
             "new optimizer, add --checkpoint.exclude_from_loading optimizer."
+        )
+    if source and weights_only and source.manifest.data.get("tokenizer") != run.data.get("tokenizer"):
+        notice(
+            f"{source.folder} was trained with another tokenizer than this run's. To keep it, set "
+            f"--model.hf_assets_path {source.folder / TOKENIZER}."
         )
     if source and not weights_only and source.manifest.global_batch_size != run.global_batch_size:
         before = source.manifest.global_batch_size
@@ -161,6 +169,11 @@ def restore(source: Source, state: State, settings: Checkpoint) -> Progress:
     on_every_rank(lambda: source.reader.load(found))
     if source.weights_only:
         return Progress()
+    if excluded:
+        notice(
+            f"Starting afresh: {', '.join(excluded)}. Every resume of a command with checkpoint.exclude_from_loading "
+            "does so again, unless it also has checkpoint.initial_load_path."
+        )
     progress = source.manifest.progress
     return dataclasses.replace(
         progress,
