@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropless.data import IGNORE_LABEL, Validation, builtin, load_tokenizer, sources, token_cache
+from dropless.data import Validation, builtin, load_tokenizer, sources, token_cache
 from dropless.data.order import shuffle
+from dropless.kernels.cross_entropy import IGNORED
 from dropless.messages import DroplessError
 from tests.data.corpora import as_bytes, epoch, open_small, prose, rows, save_tokenizer, stream_tokens, write_jsonl
 
@@ -117,6 +118,14 @@ def test_held_out_tokens_are_never_trained_on_and_do_not_depend_on_the_seed(tmp_
         open_small(path, vocab_size=2001, validation=Validation(seq_len=1990))
 
 
+@pytest.mark.parametrize("training", ["data", "data/train.jsonl"])
+def test_a_validation_file_among_the_training_files_is_announced(tmp_path, caplog, training):
+    write_jsonl(tmp_path / "data/train.jsonl", prose(3))
+    held_out = write_jsonl(tmp_path / "data/valid.jsonl", prose(3, seed=1))
+    open_small(tmp_path / training, validation=Validation(str(held_out)))
+    assert (f"of validation.dataset, such as {held_out}" in caplog.text) == (training == "data")
+
+
 def test_a_held_out_document_is_held_out_whole(tmp_path):
     data = open_small(write_jsonl(tmp_path / "a.jsonl", prose(50)), validation=Validation())
     starts = [bytes(row) for row in rows(data.validation.batch(range(data.validation.count())))]
@@ -131,8 +140,8 @@ def test_validation_is_one_pass_then_rows_with_no_labels(tmp_path):
     assert (data.validation.count(), data.validation.count(3), data.validation.count(9)) == (7, 3, 7)
     batch = data.validation.batch(range(10))
     assert sorted(batch.tokens[:7, 0].tolist()) == [0, 16, 100, 116, 132, 148, 164]
-    assert (batch.labels[7:] == IGNORE_LABEL).all()
-    assert batch.label_count == 7 * 16
+    assert (batch.labels[7:] == IGNORED).all()
+    assert (batch.labels != IGNORED).sum() == 7 * 16
 
 
 def test_the_fingerprint_follows_the_content_and_names_what_differs(tmp_path):

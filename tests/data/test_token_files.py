@@ -97,3 +97,10 @@ def test_bad_megatron_files_are_refused(tmp_path, damage, message):
     damage(tmp_path / "a")
     with pytest.raises(DroplessError, match=message):
         open_small(tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize("greatest", [255, 256])
+def test_tokens_that_the_tokenizer_cannot_have_made_are_announced(tmp_path, caplog, greatest):
+    np.save(tmp_path / "tokens.npy", np.arange(greatest + 1))
+    open_small(tmp_path / "tokens.npy")
+    assert ("has the token 256, which the tokenizer (bytes) lacks" in caplog.text) == (greatest == 256)

@@ -5,7 +5,8 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from dropless.data import IGNORE_LABEL, load_tokenizer, pieces
+from dropless.data import load_tokenizer, pieces
+from dropless.kernels.cross_entropy import IGNORED
 from dropless.messages import DroplessError
 from tests.data.corpora import open_small, prose, save_tokenizer, stream_tokens, write_jsonl
 
@@ -98,7 +99,7 @@ def test_conversations_are_packed_with_the_loss_on_the_replies_alone(tmp_path, n
     batch = open_small(path, tokenizer, seq_len=2 * len(tokens) - 1).batch([0])
     assert batch.tokens.tolist() == [(tokens * 2)[:-1]]
     assert batch.document_ids.tolist() == [[0] * len(tokens) + [1] * (len(tokens) - 1)]
-    assert backend.decode(batch.labels[batch.labels != IGNORE_LABEL].tolist(), False) == replies * 2
+    assert backend.decode(batch.labels[batch.labels != IGNORED].tolist(), False) == replies * 2
 
 
 def test_conversations_read_the_same_in_other_spellings_and_from_parquet(tmp_path):
@@ -109,7 +110,7 @@ def test_conversations_read_the_same_in_other_spellings_and_from_parquet(tmp_pat
     write_jsonl(tmp_path / "c.jsonl", [json.dumps(CONVERSATION)], "Messages")
     pyarrow.parquet.write_table(pyarrow.table({"messages": [CONVERSATION]}), tmp_path / "d.parquet")
     first, *others = (open_small(tmp_path / f"{name}.*", tokenizer).batch(range(4)) for name in "abcd")
-    assert first.label_count > 0
+    assert (first.labels != IGNORED).any()
     assert all(other.tokens.equal(first.tokens) and other.labels.equal(first.labels) for other in others)
 
 
@@ -138,4 +139,4 @@ def test_a_published_tokenizer_and_template_give_transformers_tokens(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [CONVERSATION[1:]], "messages")
     batch = open_small(path, tokenizer, seq_len=len(tokens) - 1, vocab_size=49152).batch([0])
     assert batch.tokens.tolist() == [tokens[:-1]]
-    assert theirs.decode(batch.labels[batch.labels != IGNORE_LABEL]) == REPLIES.format("")
+    assert theirs.decode(batch.labels[batch.labels != IGNORED]) == REPLIES.format("")

@@ -1,10 +1,9 @@
 """Training data: (seed, corpus, global sample index) -> sample. Nothing here knows of ranks."""
 
-from dropless.data.batches import IGNORE_LABEL, Batch, TrainingData, Validation, ValidationData, open_data
+from dropless.data.batches import Batch, TrainingData, Validation, ValidationData, open_data
 from dropless.data.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
-    "IGNORE_LABEL",
     "Batch",
     "Tokenizer",
     "TrainingData",

@@ -13,9 +13,9 @@ from dropless.data.shard import Part, ReadyPart, ShortenedPart
 from dropless.data.sources import Corpus, CorpusReader
 from dropless.data.stream import Sample, Stream
 from dropless.data.tokenizer import Tokenizer
+from dropless.kernels.cross_entropy import IGNORED
 from dropless.messages import DroplessError, notice
 
-IGNORE_LABEL = -100
 HELD_OUT_SHARE = 0.05
 MOST_HELD_OUT_TOKENS = 1 << 20
 
@@ -25,12 +25,8 @@ class Batch:
     """int64 tensors of [samples, seq_len], on the CPU."""
 
     tokens: torch.Tensor
-    labels: torch.Tensor  # the next token, or IGNORE_LABEL
+    labels: torch.Tensor  # the next token, or IGNORED
     document_ids: torch.Tensor  # from 0 in each row
-
-    @property
-    def label_count(self) -> int:
-        return int((self.labels != IGNORE_LABEL).sum())
 
 
 @dataclass(frozen=True)
@@ -130,6 +126,7 @@ def open_data(
         if validation.dataset or validation.dataset_path:
             names, _ = parse_mixture(validation.dataset or "", "validation.dataset")
             given = [reader.open(name, validation.dataset_path, "validation") for name in names]
+            _warn_of_overlap(corpora, given)
             sets = [(corpus.name, corpus.parts) for corpus in given]
         else:
             sets = []
@@ -166,6 +163,16 @@ def _stream(name: str, parts: Sequence[Part], seq_len: int, seed: str, section: 
     return stream
 
 
+def _warn_of_overlap(training: Sequence[Corpus], validation: Sequence[Corpus]) -> None:
+    """As when training.dataset names a folder that holds the validation file too."""
+    trained_on = {file.identity for corpus in training for file in corpus.files}
+    if shared := [file.name for corpus in validation for file in corpus.files if file.identity in trained_on]:
+        notice(
+            f"training.dataset includes {len(shared):,} file(s) of validation.dataset, such as {shared[0]}, so the "
+            "validation loss is of data that is trained on. Name the training files with a glob, or move these."
+        )
+
+
 def _hold_out(corpus: Corpus, seq_len: int, validation_seq_len: int) -> tuple[list[Part], list[Part], int]:
     """The parts to train on, those to validate on, and how many tokens the former have lost."""
     if corpus.validation is not None:
@@ -193,6 +200,6 @@ def _collate(samples: Sequence[Sample], seq_len: int) -> Batch:
     tokens, labels, document_ids = (np.zeros((len(samples), seq_len), np.int64) for _ in range(3))
     for row, sample in enumerate(samples):
         tokens[row] = sample.tokens[:-1]
-        labels[row] = np.where(sample.trained[1:], sample.tokens[1:], IGNORE_LABEL)
+        labels[row] = np.where(sample.trained[1:], sample.tokens[1:], IGNORED)
         document_ids[row, 1:] = np.cumsum(sample.starts_document[1:-1])
     return Batch(torch.from_numpy(tokens), torch.from_numpy(labels), torch.from_numpy(document_ids))

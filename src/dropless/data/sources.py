@@ -29,6 +29,7 @@ class Corpus:
     parts: list[Part]
     digest: str  # of the content
     validation: Callable[[], list[Part]] | None = None  # if it comes with a validation split
+    files: Sequence[LocalFile | HubFile] = ()
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,15 @@ class CorpusReader:
             if tokens:
                 ready, paired = token_parts(tokens, self.vocab_size, self.tokenizer, self.document_masks)
                 parts, files = parts + ready, [file for file in files if kind_of(file.name) != "tokens"] + paired
-            return Corpus(name, parts, content_digest(files))
+            return Corpus(name, parts, content_digest(files), files=files)
         if not is_hub_name(name) or is_data(name):
             raise DroplessError(
                 f"{key} = {name!r}: there is no such file or folder. Give 'builtin', a file, a folder, a glob, "
                 "or a hub data set as owner/name."
             )
         remote = hub_files(name, key)
-        return Corpus(name, self._text_parts(name, remote), store.digest([file.identity for file in remote]))
+        digest = store.digest([file.identity for file in remote])
+        return Corpus(name, self._text_parts(name, remote), digest, files=remote)
 
     def _text_parts(self, name: str, files: Sequence[LocalFile | HubFile]) -> list[Part]:
         if files:

@@ -47,6 +47,7 @@ def token_parts(
     """A part for each array, checked against the vocabulary, and all the files that they use."""
     parts: list[Part] = []
     used: dict[Path, LocalFile] = {}
+    greatest = 0
     for file in files:
         if file.path in used:
             continue
@@ -64,7 +65,12 @@ def token_parts(
             parts.append(ReadyPart(functools.partial(_megatron_shard, array, index.path)))
             used[index.path] = index
         used[array.file.path] = array.file
-        _check_vocabulary(array, vocab_size)
+        greatest = max(greatest, _checked_greatest(array, vocab_size))
+    if greatest >= tokenizer.vocab_size:
+        notice(
+            f"The data has the token {greatest}, which the tokenizer ({tokenizer.name}) lacks. Checkpoints, exports "
+            "and generated text use that tokenizer: set model.hf_assets_path to the one that made the tokens."
+        )
     return parts, list(used.values())
 
 
@@ -142,7 +148,9 @@ def _megatron_shard(array: TokenArray, index: Path) -> Shard:
     return Shard(array.mapped(), starts)
 
 
-def _check_vocabulary(array: TokenArray, vocab_size: int) -> None:
+def _checked_greatest(array: TokenArray, vocab_size: int) -> int:
+    """The greatest token, once all are known to lie in the vocabulary."""
+
     def scan() -> list[tuple[int, int]]:
         """The least and the greatest token, each with its place."""
         extremes = []
@@ -154,10 +162,12 @@ def _check_vocabulary(array: TokenArray, vocab_size: int) -> None:
         return [min(extremes), max(extremes)] if extremes else []
 
     path = store.entry(f"ranges/{store.digest(array.file.identity, array.dtype.str)}.json")
-    for token, place in store.remembered(path, scan):
+    extremes = store.remembered(path, scan)
+    for token, place in extremes:
         if not 0 <= token < vocab_size:
             advice = "Tokens cannot be negative." if token < 0 else f"Set model.vocab_size to at least {token + 1}."
             raise DroplessError(
                 f"{array.file.name} has the token {token} at index {place}, outside the model's vocabulary of "
                 f"{vocab_size}. {advice}"
             )
+    return extremes[-1][0] if extremes else 0
