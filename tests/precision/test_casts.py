@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dropless
+from dropless.kernels import reference
 from dropless.kernels.float8 import casts
 from dropless.kernels.float8.casts import quantize, quantize_both_ways
 from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2
@@ -160,6 +161,18 @@ def test_the_triton_kernels_place_values_and_scales_as_torch_does(scaling, trans
     monkeypatch.setattr(casts, "_has_kernel", lambda x: True)
     for found, wanted in zip(quantize_both_ways(among_nans(x), scaling, transposed=transposed), expected, strict=True):
         assert_same_cast(found, wanted)
+
+
+@pytest.mark.skipif(GPU, reason="the interpreter is off")
+def test_the_token_kernel_gives_each_row_its_tokens_scale():
+    from dropless.kernels.triton.casts import cast_tokens
+
+    x = torch.randint(4, (37, 200)).float().exp2() * torch.randint(9, (37, 1)).float().exp2()
+    ids = torch.randint(-1, 4, (37, 3))
+    routes, live = reference.sort_pairs(ids, torch.ones(37, 3), 4, ids.numel()), int((ids >= 0).sum())
+    (data, scales), expected = cast_tokens(x, routes), quantize(x, "row")
+    assert torch.equal(bits(data), bits(expected.data))
+    assert torch.equal(scales[:live], expected.scale[routes.tokens[:live], 0])
 
 
 @pytest.mark.gpu

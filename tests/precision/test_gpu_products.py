@@ -50,12 +50,15 @@ def test_each_hopper_product_agrees_with_its_emulation(recipe, dim, expert_dim, 
     ids = torch.cat([ids, ids.new_full([6], -1)])[torch.randperm(len(ids) + 6)].view(-1, 2)
     routes, live = reference.sort_pairs(ids, torch.rand(ids.shape).cuda() + 0.5, len(counts), ids.numel()), sum(counts)
 
-    def cast(scaling, *shape, gradient=False, size=1.0):
-        values = uneven_values(shape, ids.device) * size
-        values[..., ::7, :128] = 0
-        return quantize(values, scaling, gradient_type(scaling) if gradient else torch.float8_e4m3fn)
+    def values(*shape, size=1.0):
+        uneven = uneven_values(shape, ids.device) * size
+        uneven[..., ::7, :128] = 0
+        return uneven.to(dtype)
 
-    x, dy = cast(scalings.tokens, len(ids), dim, size=0.25), cast(scalings.tokens, len(ids), dim, gradient=True)
+    def cast(scaling, *shape, gradient=False, size=1.0):
+        return quantize(values(*shape, size=size), scaling, gradient_type(scaling) if gradient else torch.float8_e4m3fn)
+
+    x, dy = values(len(ids), dim, size=0.25), values(len(ids), dim)
     gate_up, down = (cast(scalings.weights, len(counts), n, dim, size=2**-7) for n in (2 * expert_dim, expert_dim))
     dh, back = (
         cast(scalings.rows, ids.numel(), 2 * expert_dim, gradient=True),
@@ -64,8 +67,8 @@ def test_each_hopper_product_agrees_with_its_emulation(recipe, dim, expert_dim, 
     h = torch.randn(ids.numel(), 2 * expert_dim, device="cuda", dtype=dtype)
 
     def run(products):
-        new_h, a = products.project_up(x, gate_up, routes, form, scalings.rows, dtype)
-        new_dh, dh_cast, a_again, dweights = products.project_back(dy, down, h, routes, form, scalings.rows)
+        new_h, a = products.project_up(x, gate_up, routes, form, scalings)
+        new_dh, dh_cast, a_again, dweights = products.project_back(dy, down, h, routes, form, scalings)
         exact = [new_h, products.multiply_rows(dh, back, routes, dtype), new_dh, a_again]
         return [rows[:live] for rows in exact] + [dweights.view(1, -1)], a, dh_cast
 

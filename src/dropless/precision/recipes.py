@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dropless.kernels.float8.experts import Scalings
+from dropless.kernels.float8.formats import Scalings
 
 
 class Recipe(NamedTuple):

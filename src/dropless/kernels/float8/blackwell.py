@@ -14,7 +14,7 @@ from dropless.kernels import reference
 from dropless.kernels.float8 import emulated
 from dropless.kernels.float8.casts import has_float8, quantize
 from dropless.kernels.float8.dense import require_agreement, uneven_values
-from dropless.kernels.float8.formats import Quantized
+from dropless.kernels.float8.formats import Quantized, Scalings
 from dropless.kernels.float8.mx import swizzle
 from dropless.kernels.interface import Form, Routes
 
@@ -42,12 +42,12 @@ def passes_trial(device: torch.device) -> bool:
 
 
 def project_up(
-    x: Quantized, gate_up: Quantized, routes: Routes, form: Form, scaling: str, dtype: torch.dtype
+    x: Tensor, gate_up: Quantized, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized]:
     if not _suits(gate_up, routes):
-        return emulated.project_up(x, gate_up, routes, form, scaling, dtype)
-    h = _multiply(x, gate_up, routes, gathered=True)
-    return h, quantize(reference.activate(h, routes, form), scaling)
+        return emulated.project_up(x, gate_up, routes, form, scalings)
+    h = _multiply(quantize(x, scalings.tokens), gate_up, routes, gathered=True)
+    return h, quantize(reference.activate(h, routes, form), scalings.rows)
 
 
 def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: torch.dtype) -> Tensor:
@@ -57,12 +57,13 @@ def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: t
 
 
 def project_back(
-    dy: Quantized, down: Quantized, h: Tensor, routes: Routes, form: Form, scaling: str
+    dy: Tensor, down: Quantized, h: Tensor, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized, Tensor, Tensor]:
     if not _suits(down, routes):
-        return emulated.project_back(dy, down, h, routes, form, scaling)
-    dh, a, dweights = reference.activate_backward(_multiply(dy, down, routes, gathered=True), h, routes, form)
-    return dh, quantize(dh, scaling), a, dweights
+        return emulated.project_back(dy, down, h, routes, form, scalings)
+    da = _multiply(quantize(dy, scalings.tokens), down, routes, gathered=True)
+    dh, a, dweights = reference.activate_backward(da, h, routes, form)
+    return dh, quantize(dh, scalings.rows), a, dweights
 
 
 def _suits(matrices: Quantized, routes: Routes) -> bool:

@@ -1,6 +1,7 @@
 """The experts' 8-bit products on any device: the ordinary kernels multiply the values that the casts stand for.
 
 The other modules with these three functions are `hopper/float8.py` and `blackwell.py`. Matrices are [E, width, depth].
+Tokens come contiguous and not yet cast.
 """
 
 import torch
@@ -9,18 +10,18 @@ from torch import Tensor
 from dropless.kernels.backend import backend_for
 from dropless.kernels.float8.casts import quantize
 from dropless.kernels.float8.dense import announce_emulation
-from dropless.kernels.float8.formats import BLOCKS, E4M3, Quantized, gradient_type
+from dropless.kernels.float8.formats import BLOCKS, E4M3, Quantized, Scalings, gradient_type
 from dropless.kernels.interface import Form, Routes
 
 
 def project_up(
-    x: Quantized, gate_up: Quantized, routes: Routes, form: Form, scaling: str, dtype: torch.dtype
+    x: Tensor, gate_up: Quantized, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized]:
     """H, and the cast of the weighted activation A."""
-    announce_emulation("Experts", x.data.device)
-    tokens = x.dequantize(dtype)
-    h, a = backend_for(tokens).project_up(tokens, gate_up.dequantize(dtype), routes, form)
-    return h, quantize_rows(a, routes, scaling, E4M3)
+    announce_emulation("Experts", x.device)
+    tokens = quantize(x, scalings.tokens).dequantize(x.dtype)
+    h, a = backend_for(tokens).project_up(tokens, gate_up.dequantize(x.dtype), routes, form)
+    return h, quantize_rows(a, routes, scalings.rows, E4M3)
 
 
 def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: torch.dtype) -> Tensor:
@@ -30,11 +31,12 @@ def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: t
 
 
 def project_back(
-    dy: Quantized, down: Quantized, h: Tensor, routes: Routes, form: Form, scaling: str
+    dy: Tensor, down: Quantized, h: Tensor, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized, Tensor, Tensor]:
     """The gradient of H and its cast, A again, and the gradient of the router weights."""
-    dh, a, dweights = backend_for(h).project_back(dy.dequantize(h.dtype), down.dequantize(h.dtype).mT, h, routes, form)
-    return dh, quantize_rows(dh, routes, scaling, gradient_type(scaling)), a, dweights
+    dy = quantize(dy, scalings.tokens, gradient_type(scalings.tokens)).dequantize(h.dtype)
+    dh, a, dweights = backend_for(h).project_back(dy, down.dequantize(h.dtype).mT, h, routes, form)
+    return dh, quantize_rows(dh, routes, scalings.rows, gradient_type(scalings.rows)), a, dweights
 
 
 def quantize_rows(rows: Tensor, routes: Routes, scaling: str, dtype: torch.dtype) -> Quantized:

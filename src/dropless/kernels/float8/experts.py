@@ -4,8 +4,10 @@ The four products with weights take 8-bit operands. The two weight gradients do 
 tensor cores would need transposed copies of every gathered token for that.
 """
 
+import functools
+import importlib
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +15,10 @@ from torch import Tensor
 from dropless.kernels import experts as plain
 from dropless.kernels.backend import backend_for, backend_name
 from dropless.kernels.float8 import blackwell, emulated
-from dropless.kernels.float8.casts import cast_weight, quantize, quantize_both_ways
-from dropless.kernels.float8.formats import Quantized, empty_cast, gradient_type
+from dropless.kernels.float8.casts import cast_weight, quantize_both_ways
+from dropless.kernels.float8.formats import Quantized, Scalings, empty_cast, gradient_type
 from dropless.kernels.interface import Routes
 from dropless.kernels.operator import operator, shortcut
-
-
-class Scalings(NamedTuple):
-    """Names from `formats.BLOCKS`, all with scales that are powers of two."""
-
-    tokens: str  # x and the output's gradient
-    rows: str  # A and the gradient of H
-    weights: str
 
 
 def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) -> list[Tensor]:
@@ -35,11 +29,14 @@ def cast_weights(gate_up: Tensor, down: Tensor, scaling: str, transposed: bool) 
 def _products(like: Tensor, scaling: str) -> ModuleType:
     name = backend_name(like)
     if name == "hopper" and like.dtype in (torch.bfloat16, torch.float16):
-        from dropless.kernels.hopper import float8
-
-        return float8
+        return _hopper()
     wants_mx = name != "reference" and scaling == "1x32" and like.dtype == torch.bfloat16
     return blackwell if wants_mx and blackwell.is_available(like.device) else emulated
+
+
+@functools.cache
+def _hopper() -> ModuleType:
+    return importlib.import_module("dropless.kernels.hopper.float8")
 
 
 def _cast(data: Tensor, scale: Tensor, scaling: str) -> Quantized:
@@ -80,9 +77,11 @@ def experts_in_8_bits(
     """As `experts`, with what `cast_weights` returned and the `Scalings`."""
     routes = plain.sorted_pairs(x, expert_ids, weights, gate_up.shape[0], num_rows)
     products = _products(x, weights_scaling)
-    form, tokens = plain.form_of(gate_up, down, activation, weight_before), quantize(x, tokens_scaling)
-    h, a = products.project_up(tokens, _cast(first, first_scale, weights_scaling), routes, form, rows_scaling, x.dtype)
-    del tokens
+    form, scalings = (
+        plain.form_of(gate_up, down, activation, weight_before),
+        Scalings(tokens_scaling, rows_scaling, weights_scaling),
+    )
+    h, a = products.project_up(x.contiguous(), _cast(first, first_scale, weights_scaling), routes, form, scalings)
     rows = products.multiply_rows(a, _cast(second, second_scale, weights_scaling), routes, x.dtype)
     del a
     return backend_for(x).combine(rows, routes), h, *routes
@@ -112,12 +111,12 @@ def experts_down_backward_in_8_bits(
     pairs, dy = Routes(*routes), dy.contiguous()
     products = _products(dy, weights_scaling)
     dh, dh_cast, a, dweights = products.project_back(
-        quantize(dy, tokens_scaling, gradient_type(tokens_scaling)),
+        dy,
         _transposed(down, cast, weights_scaling),
         h.contiguous(),
         pairs,
         plain.form_of(h, down, activation, weight_before),
-        rows_scaling,
+        Scalings(tokens_scaling, rows_scaling, weights_scaling),
     )
     return dh, dweights, plain.down_gradient(dy, a, down, pairs, want_down, down_sum), dh_cast.data, dh_cast.scale
 

@@ -29,6 +29,14 @@ BLOCKS = {
 SAMPLE_STEP, HEADROOM = 64, 8
 
 
+class Scalings(NamedTuple):
+    """Of the experts' operands: names from `BLOCKS`, all with scales that are powers of two."""
+
+    tokens: str  # x and the output's gradient
+    rows: str  # A and the gradient of H
+    weights: str
+
+
 class Quantized(NamedTuple):
     """Stands for `data * scale`. A block that held a NaN or an infinity has NaN for its scale and its values."""
 

@@ -3,74 +3,84 @@
 The kernel loads two 8-bit values as one 16-bit element, so it is told half the depth. What it cannot take is emulated.
 """
 
+import functools
 from ctypes import c_void_p
 
 import torch
 from torch import Tensor
 
 from dropless.kernels.float8 import emulated
-from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, Quantized, empty_cast, gradient_type
+from dropless.kernels.float8.casts import quantize
+from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, Quantized, Scalings, empty_cast, gradient_type
 from dropless.kernels.hopper import maps, products, variants
 from dropless.kernels.interface import Form, Routes
+from dropless.kernels.triton.casts import LONGEST_ROW, cast_tokens
 from dropless.kernels.triton.combine import sum_parts
 from dropless.messages import notice
 
 
 def project_up(
-    x: Quantized, gate_up: Quantized, routes: Routes, form: Form, scaling: str, dtype: torch.dtype
+    x: Tensor, gate_up: Quantized, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized]:
-    width = gate_up.data.shape[1] // (1 + form.gated)
+    shape, num_rows, scaling = gate_up.data.shape, routes.tokens.shape[0], scalings.rows
+    width = shape[1] // (1 + form.gated)
     fused = _casts_in_epilogue(scaling, width, form)
-    kernel = _kernel("project_up", x, gate_up, width, routes, form, dtype, fused)
-    if kernel is None:
-        return emulated.project_up(x, gate_up, routes, form, scaling, dtype)
-    h = x.data.new_empty(routes.tokens.shape[0], gate_up.data.shape[1], dtype=dtype)
-    shape = h.shape[0], width
-    a, cast = (None, empty_cast(h, shape, scaling, E4M3)) if fused else (h.new_empty(shape), None)
-    scales = _scales(x, gate_up, routes, cast, gathered=True)
-    products.launch(kernel, routes, h, right_map=_map(gate_up, width), gathered=x.data, activation=a, float8=scales)
-    if a is not None:
-        return h, emulated.quantize_rows(a, routes, scaling, E4M3)
-    assert cast is not None
-    return h, cast
+    operands = scalings.tokens, E4M3, gate_up.scaling, shape, width, x.dtype, x.get_device()
+    if not num_rows or (kernel := _kernel("project_up", *operands, form, fused)) is None:
+        return emulated.project_up(x, gate_up, routes, form, scalings)
+    data, scale = _cast_tokens(x, routes, scalings.tokens, E4M3)
+    h, right_map = x.new_empty(num_rows, shape[1]), _matrices_map(gate_up.data, width)
+    if fused:
+        cast = empty_cast(h, (num_rows, width), scaling, E4M3)
+        scales = scale, gate_up.scale, cast.data, cast.scale
+        products.launch(kernel, routes, h, right_map=right_map, gathered=data, float8=scales)
+        return h, cast
+    a, only_inputs = h.new_empty(num_rows, width), (scale, gate_up.scale, None, None)
+    products.launch(kernel, routes, h, right_map=right_map, gathered=data, activation=a, float8=only_inputs)
+    return h, emulated.quantize_rows(a, routes, scaling, E4M3)
 
 
 def multiply_rows(rows: Quantized, matrices: Quantized, routes: Routes, dtype: torch.dtype) -> Tensor:
-    width = matrices.data.shape[1]
-    kernel = _kernel("multiply_rows", rows, matrices, width, routes, None, dtype, False)
-    if kernel is None:
+    (data, scale, scaling), shape = rows, matrices.data.shape
+    num_rows, width = data.shape[0], shape[1]
+    operands = scaling, data.dtype, matrices.scaling, shape, width, dtype, data.get_device()
+    if not num_rows or (kernel := _kernel("multiply_rows", *operands, None, False)) is None:
         return emulated.multiply_rows(rows, matrices, routes, dtype)
-    out = rows.data.new_empty(rows.data.shape[0], width, dtype=dtype)
-    left_map, scales = maps.ragged_rows(_in_pairs(rows)), _scales(rows, matrices, routes, None, gathered=False)
-    products.launch(kernel, routes, out, left_map=left_map, right_map=_map(matrices, width), float8=scales)
+    if BLOCKS[scaling][0] == 0:
+        scale = scale.expand(num_rows, 1)
+    out, scales = data.new_empty(num_rows, width, dtype=dtype), (scale.contiguous(), matrices.scale, None, None)
+    rows_map = maps.ragged_rows(data)
+    left_map = maps.Map(rows_map.tensor, (shape[2] // 2, *rows_map.sizes[1:]), rows_map.byte_strides)
+    products.launch(
+        kernel, routes, out, left_map=left_map, right_map=_matrices_map(matrices.data, width), float8=scales
+    )
     return out
 
 
 def project_back(
-    dy: Quantized, down: Quantized, h: Tensor, routes: Routes, form: Form, scaling: str
+    dy: Tensor, down: Quantized, h: Tensor, routes: Routes, form: Form, scalings: Scalings
 ) -> tuple[Tensor, Quantized, Tensor, Tensor]:
-    width = down.data.shape[1]
+    shape, num_rows, scaling, kind = down.data.shape, h.shape[0], scalings.rows, gradient_type(scalings.tokens)
+    width = shape[1]
     fused = _casts_in_epilogue(scaling, width, form)
-    kernel = _kernel("project_back", dy, down, width, routes, form, h.dtype, fused)
-    if kernel is None:
-        return emulated.project_back(dy, down, h, routes, form, scaling)
-    dh, a, cast = (
-        h.new_empty(h.shape),
-        h.new_empty(h.shape[0], width),
-        empty_cast(h, h.shape, scaling, E4M3) if fused else None,
-    )
-    parts, h = routes.weights.new_empty(-(-width // 128), h.shape[0]), products.aligned(h)
+    operands = scalings.tokens, kind, down.scaling, shape, width, h.dtype, h.get_device()
+    if not num_rows or (kernel := _kernel("project_back", *operands, form, fused)) is None:
+        return emulated.project_back(dy, down, h, routes, form, scalings)
+    data, scale = _cast_tokens(dy, routes, scalings.tokens, kind)
+    dh, a, h = h.new_empty(h.shape), h.new_empty(num_rows, width), products.aligned(h)
+    cast = empty_cast(h, h.shape, scaling, E4M3) if fused else None
+    parts = routes.weights.new_empty(-(-width // 128), num_rows)
     products.launch(
         kernel,
         routes,
         dh,
         left_map=maps.ragged_rows(h),
-        right_map=_map(down, width),
-        gathered=dy.data,
+        right_map=_matrices_map(down.data, width),
+        gathered=data,
         activation=a,
         h=h,
         parts=parts,
-        float8=_scales(dy, down, routes, cast, gathered=True),
+        float8=(scale, down.scale, *(cast or (None, None))[:2]),
     )
     cast = cast or emulated.quantize_rows(dh, routes, scaling, gradient_type(scaling))
     return dh, cast, a, sum_parts(parts, routes)
@@ -80,44 +90,43 @@ def _casts_in_epilogue(scaling: str, width: int, form: Form) -> bool:
     return scaling == "1x128" and width % 128 == 0 and form.gated
 
 
+def _cast_tokens(x: Tensor, routes: Routes, scaling: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The values by token, and the scales by row, where the kernel finds them with one load."""
+    if scaling == "row" and x.shape[1] <= LONGEST_ROW:
+        return cast_tokens(x, routes)
+    data, scale, _ = quantize(x, scaling, dtype)
+    # Rows past the last expert's have no token, and a whole tensor has only one scale.
+    return data, scale.index_select(0, routes.tokens.clamp(0, scale.shape[0] - 1))
+
+
+@functools.cache
 def _kernel(
     name: str,
-    left: Quantized,
-    right: Quantized,
+    left_scaling: str,
+    left_type: torch.dtype,
+    right_scaling: str,
+    right_shape: torch.Size,
     width: int,
-    routes: Routes,
-    form: Form | None,
     dtype: torch.dtype,
+    device: int,
+    form: Form | None,
     fused: bool,
 ) -> c_void_p | None:
-    num_experts, columns, depth = right.data.shape
-    if left.scaling == "1x32" or not (routes.tokens.shape[0] and depth and width):
+    num_experts, columns, depth = right_shape
+    if left_scaling == "1x32" or not (depth and width):
         return None
-    if depth % 16 or width % 8 or (right.scaling == "128x128" and columns != width and width % 128):
+    if depth % 16 or width % 8 or (right_scaling == "128x128" and columns != width and width % 128):
         notice(
             "Hopper's 8-bit kernels need widths that are multiples of 16, and of 128 for float8_blockwise's experts."
         )
         return None
-    operands = variants.Float8(left.data.dtype == E5M2, left.scaling == "1x128", BLOCKS[right.scaling], fused)
+    operands = variants.Float8(left_type == E5M2, left_scaling == "1x128", BLOCKS[right_scaling], fused)
     variant = variants.ragged_rows(name, dtype == torch.float16, num_experts, depth // 2, width, False, form, operands)
-    return products.load(variant, right.data.device.index)
+    return products.load(variant, device)
 
 
-def _in_pairs(matrix: Quantized) -> Tensor:
-    return matrix.data.view(torch.int16)
-
-
-def _map(matrices: Quantized, width: int) -> maps.Map:
-    return maps.matrices(_in_pairs(matrices).mT, width)
-
-
-def _scales(
-    left: Quantized, right: Quantized, routes: Routes, cast: Quantized | None, gathered: bool
-) -> tuple[Tensor | None, ...]:
-    """As the kernel's arguments end: each row's scales, the matrices', and where the epilogue's cast goes."""
-    by_row = left.scale
-    if BLOCKS[left.scaling][0] == 0:
-        by_row = by_row.expand(routes.tokens.shape[0], 1)
-    elif gathered:  # Rows past the last expert's have no token.
-        by_row = by_row.index_select(0, routes.tokens.clamp(0, by_row.shape[0] - 1))
-    return by_row.contiguous(), right.scale, *(cast[:2] if cast else (None, None))
+def _matrices_map(data: Tensor, width: int) -> maps.Map:
+    """As `maps.matrices`, for contiguous [E, columns, depth] bytes."""
+    num_experts, columns, depth = data.shape
+    sizes, strides = (depth // 2, width, columns // width, num_experts), (depth, width * depth, columns * depth)
+    return maps.Map(maps.readable(data), sizes, strides)

@@ -21,7 +21,7 @@ def matrices(stack: Tensor, width: int) -> Map:
     plane, step = ((width, depth), depth_step) if column_step == 1 else ((depth, width), column_step)
     size = stack.element_size()
     strides = size * step, size * width * column_step, size * expert_step
-    return Map(_readable(stack), (*plane, columns // width, num_experts), strides)
+    return Map(readable(stack), (*plane, columns // width, num_experts), strides)
 
 
 def ragged_rows(rows: Tensor) -> Map:
@@ -32,10 +32,10 @@ def ragged_rows(rows: Tensor) -> Map:
     """
     num_rows, width = rows.shape
     pitch = width * rows.element_size()
-    return Map(_readable(rows), (width, 2**30, num_rows + 1, 2**30 + 1), (pitch, pitch, 2**34 - pitch))
+    return Map(readable(rows), (width, 2**30, num_rows + 1, 2**30 + 1), (pitch, pitch, 2**34 - pitch))
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy with its strides, at an aligned address with room for the dummy reads."""
     size, start = tensor.element_size(), tensor.data_ptr()
     room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * size

@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from dropless.kernels.float8.formats import BLOCKS, E4M3, E5M2, HEADROOM, SAMPLE_STEP, Quantized
+from dropless.kernels.interface import Routes
 from dropless.kernels.triton.launch import launch
 
 _TILE = (64, 64, 4)  # rows, columns and warps; small enough that many programs share a multiprocessor
 _LIMITS = {dtype: torch.finfo(dtype).max for dtype in (E4M3, E5M2)}
-_LONGEST_ROW = 16384  # that a program holds whole
+LONGEST_ROW = 16384  # that a program holds whole
 
 
 @triton.jit
@@ -172,6 +173,36 @@ def _cast_misfits_again(
         _write(tile, true, true, data, scales, data_t, scales_t, matrix, row, column, height, width, 0, 0, LIMIT, False)
 
 
+@triton.jit(do_not_specialize=["num_tokens"])
+def _cast_tokens(
+    x: tl.tensor, rows: tl.tensor, data: tl.tensor, scales: tl.tensor, num_tokens: tl.tensor,
+    WIDTH: tl.constexpr, K: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, ALL_K: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TALL + tl.arange(0, TALL)[:, None]
+    column, choice = tl.arange(0, WIDE)[None, :], tl.arange(0, ALL_K)[None, :]
+    inside = (token < num_tokens) & (column < WIDTH)
+    values = tl.load(x + token * WIDTH + column, inside, other=0.0).to(tl.float32)
+    row = tl.load(rows + token * K + choice, (token < num_tokens) & (choice < K), other=-1)
+    multiplier = _multiplier(tl.max(_magnitude(values), 1, keep_dims=True), 448.0, False)
+    tl.store(data + token * WIDTH + column, (values * multiplier).to(data.dtype.element_ty), inside)
+    tl.store(scales + row, tl.broadcast_to(_inverse(multiplier, False), TALL, ALL_K), row >= 0)
+
+
+def cast_tokens(x: Tensor, routes: Routes) -> tuple[Tensor, Tensor]:
+    """The e4m3 values of contiguous `x`, scaled by row, and for each of the routes' rows its token's scale."""
+    (num_tokens, width), top_k = x.shape, routes.rows.shape[1]
+    data, scales = torch.empty_like(x, dtype=E4M3), torch.empty_like(routes.weights)
+    tall, wide, warps = _whole_rows(width)
+    constants = width, top_k, tall, wide, 1 << (top_k - 1).bit_length()
+    launch(_cast_tokens, (-(-num_tokens // tall), 1), [x, routes.rows, data, scales], [num_tokens], constants, warps)
+    return data, scales
+
+
+def _whole_rows(width: int) -> tuple[int, int, int]:
+    wide = 1 << (width - 1).bit_length()
+    return max(1, 4096 // wide), wide, max(4, wide // 1024)
+
+
 def cast_into(x: Tensor, largest: Tensor | None, plain: Quantized | None, transposed: Quantized | None) -> None:
     """Fill the casts of `x` and of `x.mT`, of which one at least is given."""
     either = plain or transposed
@@ -190,9 +221,8 @@ def cast_into(x: Tensor, largest: Tensor | None, plain: Quantized | None, transp
         )
         largest = largest_t = torch.linalg.vector_norm(sample, torch.inf, (1, 2))
         seen = x.new_zeros(count, dtype=torch.int32)
-    elif scaling == "row" and transposed is None and width <= _LONGEST_ROW:
-        wide = 1 << (width - 1).bit_length()
-        tall, warps = max(1, 4096 // wide), max(4, wide // 1024)
+    elif scaling == "row" and transposed is None and width <= LONGEST_ROW:
+        tall, wide, warps = _whole_rows(width)
     elif scaling == "row":
         largest = torch.linalg.vector_norm(x, torch.inf, -1).contiguous() if plain else None
         largest_t = torch.linalg.vector_norm(x, torch.inf, -2).contiguous() if transposed else None
