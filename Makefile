@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 BIN = .venv/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: train test lint test-gpu
+.PHONY: train test lint test-gpu sanitize
 
 train: .venv/installed
 	$(BIN)/dropless train $(ARGS)
@@ -20,6 +20,10 @@ lint: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -q -m gpu $(ARGS)
+
+# With no caching allocator, each tensor has its own bounds.
+sanitize: .venv/installed-dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernels.odd_shapes
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

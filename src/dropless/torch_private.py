@@ -105,3 +105,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def dispatch_is_watched() -> bool:
     """Whether a dispatch mode, such as fake tensors or selective checkpointing, needs to see each operator."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def reshaped_for_good(fresh: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A new shape for a tensor that nothing else holds. Unlike a view, it keeps its hooks when written in place."""
+    return torch.ops.aten._unsafe_view(fresh, shape)

@@ -74,6 +74,22 @@ def test_the_bias_and_counts_stay_exact_in_a_bf16_layer():
     torch.testing.assert_close(layer.router.selection_bias, torch.tensor([1.0, 1.002, 1.001]), rtol=0, atol=1e-6)
 
 
+def test_a_bias_assigned_in_bf16_becomes_fp32():
+    layer = dropless.MoE(16, 8, 3, 1)
+    layer.load_state_dict({name: tensor.bfloat16() for name, tensor in layer.state_dict().items()}, assign=True)
+    assert layer.router.selection_bias.dtype == torch.float32
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_fp16_autocast_without_a_scale_for_the_losses_gets_a_notice(scaled, caplog):
+    layer = dropless.MoE(16, 8, 3, 1, aux_loss=0.1)
+    if scaled:
+        dropless.scale_balancing_losses(layer, torch.tensor([1024.0]))
+    with torch.autocast("cpu", torch.float16):
+        layer(torch.randn(5, 16))
+    assert ("GradScaler" in caplog.text) != scaled
+
+
 def test_the_bias_stays_when_told_to():
     layer = dropless.MoE(16, 8, 8, 2, bias_rate=1e-3)
     layer(torch.randn(20, 16)).sum().backward()

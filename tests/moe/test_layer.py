@@ -67,7 +67,7 @@ def test_output_and_gradients_match_the_definition(place, style):
 
 
 @on_every_backend
-def test_strided_inputs_and_gradients_give_the_bits_of_contiguous_ones(place):
+def test_strided_inputs_and_gradients_equal_contiguous_ones(place):
     layer, x, dy = make(STYLES["llama4"], place.device, place.dtype)
     expanded = dy[:1, :1, :1].expand_as(dy)
     for odd_x, odd_dy in [(x, expanded), (among_nans(x, order=(2, 0, 1)), among_nans(dy)), (x[:1].expand_as(x), dy)]:
@@ -162,6 +162,31 @@ def test_the_incoming_gradient_is_left_alone():
     assert torch.equal(dy, before)
 
 
+def test_a_hook_on_the_output_survives_an_in_place_residual():
+    layer, x, dy = make()
+    y, seen = layer(x), []
+    y.register_hook(seen.append)
+    y += x
+    y.backward(dy)
+    assert len(seen) == 1 and torch.equal(seen[0], dy)
+
+
+def test_a_gradient_that_a_hook_has_seen_is_not_changed_afterwards():
+    layer, x, dy = make()
+    seen = []
+    layer.experts.register_full_backward_hook(lambda _, grads, __: seen.extend([grads[0], grads[0].clone()]))
+    results(layer, layer, x, dy)
+    assert torch.equal(*seen)
+
+
+@on_every_backend
+def test_recomputation_breaks_ties_the_same_way(place):
+    layer, x, dy = make(None, place.device, place.dtype)
+    layer.router.weight.data.zero_(), layer.router.selection_bias.zero_()
+    recomputed = functools.partial(checkpoint, layer, use_reentrant=False)
+    assert all(map(torch.equal, results(recomputed, layer, x, dy), results(layer, layer, x, dy)))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(mode):
     layer, x, _ = make(aux_loss=0.1)
@@ -215,6 +240,8 @@ def test_only_the_input_and_h_are_kept_at_full_width():
     [
         ({"top_k": 9}, "top_k is 9"),
         ({"dim": 0}, "dim is 0"),
+        ({"expert_dim": 8.0}, "expert_dim is 8.0"),
+        ({"route_scale": float("nan")}, "route_scale is nan"),
         ({"score": "tanh"}, "score is 'tanh'"),
         ({"groups": 3}, "groups is 3"),
         ({"groups": 4, "top_groups": 5}, "top_groups is 5"),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dropless.kernels.backend import backend_for
 from dropless.kernels.operator import operator, shortcut, untraced
 from dropless.kernels.routing import count_experts
+from dropless.messages import notice
 from dropless.moe.experts import Device
 from dropless.moe.router import Router
 
@@ -37,6 +38,7 @@ class Balance(nn.Module):
         self.num_experts, self.aux_loss, self.z_loss, self.bias_rate = num_experts, aux_loss, z_loss, bias_rate
         # Where ranks hold parts of each sequence: returns a tensor's sum over those ranks.
         self.sum_over_sequence: Callable[[Tensor], Tensor] | None = None
+        self.was_scaled = False
         self._start(device)
 
     def _start(self, device: Device) -> None:
@@ -74,6 +76,8 @@ class Balance(nn.Module):
             expert_ids = expert_ids.where(mask[..., None], -1)
         losses = None
         if self.aux_loss or self.z_loss:
+            if untraced(carrier) and not self.was_scaled and _autocasts_to_float16(carrier.device.type):
+                notice("Under a GradScaler, pass its scale to scale_balancing_losses, or the balancing losses vanish.")
             mask = None if mask is None else mask.view(shape)
             losses = self._losses(logits.unflatten(0, shape), expert_ids.unflatten(0, shape), mask, score)
         if losses is None and untraced(carrier):
@@ -104,6 +108,10 @@ class Balance(nn.Module):
 
     def extra_repr(self) -> str:
         return f"aux_loss={self.aux_loss}, z_loss={self.z_loss}, bias_rate={self.bias_rate}"
+
+
+def _autocasts_to_float16(device: str) -> bool:
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
 
 
 @operator(lambda carrier, *_: carrier.new_empty(carrier.shape))
@@ -152,7 +160,8 @@ def scale_balancing_losses(model: nn.Module, scale: float | Tensor) -> None:
     Give it whatever multiplies your own loss: 1 / microbatches when accumulating, or a gradient scaler's scale.
     """
     for balance, _ in _layers(model).values():
-        balance.loss_scale.data.fill_(scale)
+        balance.loss_scale.data.fill_(scale.reshape(()) if isinstance(scale, Tensor) else scale)
+        balance.was_scaled = True
 
 
 @torch.no_grad()
@@ -167,12 +176,14 @@ def update_balance(
     layers = _layers(model)
     if not layers:
         return {}
-    # fp64 holds any count exactly, so one collective serves counts and losses.
     parts = [part for balance, _ in layers.values() for part in (balance.tokens_per_expert, balance.loss_totals)]
-    totals = torch.cat([part.to(parts[0].device, torch.float64) for part in parts])
-    if group is not None:
+    if group is None:
+        summed = (part.clone() for part in parts)
+    else:
+        # fp64 holds any count exactly, so one collective serves counts and losses.
+        totals = torch.cat([part.to(parts[0].device, torch.float64) for part in parts])
         dist.all_reduce(totals, group=group)
-    summed = iter(totals.split([len(part) for part in parts]))
+        summed = (total for total in totals.split([len(part) for part in parts]))
     figures = {}
     for name, (balance, router) in layers.items():
         counts, losses = next(summed).long(), next(summed).float()

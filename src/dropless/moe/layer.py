@@ -2,15 +2,18 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from dropless.kernels.operator import untraced
 from dropless.messages import DroplessError
 from dropless.moe.balance import Balance
 from dropless.moe.experts import Device, Experts, FeedForward
 from dropless.moe.router import Router
+from dropless.torch_private import has_hooks, reshaped_for_good
 
 Dispatcher = Callable[[Experts, Tensor, Tensor, Tensor, Callable[[], Tensor] | None], Tensor]
 
@@ -64,6 +67,11 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         _at_least(1, dim=dim, expert_dim=expert_dim, num_experts=num_experts)
+        whole = {"dim": dim, "expert_dim": expert_dim, "num_experts": num_experts, "top_k": top_k}
+        for name, value in (whole | {"shared_experts": shared_experts, "groups": groups}).items():
+            if not isinstance(value, numbers.Integral):
+                raise DroplessError(f"{name} is {value!r}; it must be an integer.")
+        _at_least(0, route_scale=route_scale)
         _at_least(0, shared_experts=shared_experts, aux_loss=aux_loss, z_loss=z_loss, bias_rate=bias_rate)
         self.dim = dim
         self.router = Router(
@@ -100,7 +108,8 @@ class MoE(nn.Module):
             raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
         router, flat = self.router, x.ndim == 2
         tokens = x if flat else x.reshape(-1, self.dim)
-        expert_ids, weights, logits, tokens = router(tokens, self.dispatcher is run_locally)
+        share_gradient = self.dispatcher is run_locally and untraced(x) and not has_hooks(self.experts)
+        expert_ids, weights, logits, tokens = router(tokens, share_gradient)
         mask = None if token_mask is None else token_mask.reshape(-1).bool()
         shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
 
@@ -111,11 +120,12 @@ class MoE(nn.Module):
         y = self.dispatcher(self.experts, tokens, expert_ids, weights, shared)
         if self.training and y.requires_grad and not weights.requires_grad:
             y = self.balance.attach(y, logits, expert_ids, mask, shape, router.score)
-        return y if flat else y.view(x.shape)
+        return y if flat else reshaped_for_good(y, x.shape)  # FSDP2 would lose its hook on a view
 
 
 def _follow_router(layer: MoE, _: object) -> None:
-    """Loading with `assign=True` can take a layer off the meta device."""
+    """Loading with `assign=True` can take a layer off the meta device, and bring a bias of another type."""
+    layer.router.selection_bias = layer.router.selection_bias.float()
     layer.balance.follow(layer.router.selection_bias.device)
 
 

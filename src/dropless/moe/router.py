@@ -61,9 +61,10 @@ class Router(nn.Module):
     def forward(self, x: Tensor, share_gradient: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The chosen experts [T, K], their weights [T, K], all logits [T, E], and the x to give the experts.
 
-        `share_gradient` promises that the gradient of that x will be a new tensor, which the router may add to.
+        `share_gradient` promises that the gradient of that x will be a new tensor, which the router may add to,
+        and that nothing is tracing.
         """
-        if share_gradient and x.requires_grad and not torch.compiler.is_compiling():
+        if share_gradient and x.requires_grad:
             logits, x = LogitsAndTokens.apply(x, self.weight)
         else:
             logits = router_logits(x, self.weight)

@@ -15,6 +15,7 @@
 
 constexpr int TILE = 256;
 constexpr int STAGES = 4;
+constexpr int SLOTS = 2;  // tiles that a cluster may claim ahead
 constexpr int THREADS = 384;
 constexpr int STAGE_BYTES = 6 * BOX_BYTES;
 constexpr int STAGING_BYTES = 4096;  // for each consumer warp
@@ -293,7 +294,7 @@ struct Consumer {
       turn([&](auto multiply) { drain.advance(args, shared, warp, multiply); });
       // Where stages are to spare, the stores are spread over more of them.
       const int steps = 2 * Product::Epilogue::STEPS, spare = whole_stages_end / BOX - steps;
-      if (PACE && done < whole_stages_end && spare > 0 && u32(drain.step * spare) % steps < spare) turn(only_multiply);
+      if (done < whole_stages_end && spare > 0 && u32(drain.step * spare) % steps < spare) turn(only_multiply);
     }
     NO_UNROLL while (done < whole_stages_end) turn(only_multiply);
     if (Product::SHORT_TAIL && done < depth) {

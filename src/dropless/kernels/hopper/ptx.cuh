@@ -114,17 +114,10 @@ INLINE void load_box(u32 to, const TensorMap& map, int4 at, u32 barrier) {
 }
 
 INLINE void load_box_for_both(u32 to, const TensorMap& map, int4 at, u32 barrier) {
-#ifdef TMA_POLICY
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
-      ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(u16(3)), "l"(TMA_POLICY) : "memory");
-#else
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(u16(3)) : "memory");
-#endif
 }
 
 INLINE void copy_16_bytes_or_zero(u32 to, const void* from, bool real) {
@@ -172,7 +165,7 @@ INLINE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
 
 // Leaves `v` as it is unless `wanted`.
 INLINE void load_once_if(uint4& v, const void* address, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" LOAD_HINT ".v4.u32 {%0, %1, %2, %3}, [%4]; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(address), "r"(u32(wanted)));
 }
 
@@ -192,7 +185,7 @@ INLINE void prefetch_box(const TensorMap& map, int4 at) {
 
 // A predicate, where an `if` would often become a branch.
 INLINE void store_global_if(void* address, uint4 v, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global" STORE_HINT ".v4.u32 [%0], {%1, %2, %3, %4}; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
                ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
 }
 

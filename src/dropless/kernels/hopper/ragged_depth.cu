@@ -12,7 +12,7 @@ INLINE int first_line(Tile tile, int strip) {
 }
 INLINE int first_column(Tile tile) { return (TALL <= ACROSS ? u32(tile.place) / TALL : u32(tile.place) % ACROSS) * TILE; }
 
-struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_TO_OUT, DRAIN_STEPS> {
+struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_TO_OUT, 4> {
   INLINE void start(const Arguments&, Tile tile, int warp) {
     const int line = first_line(tile, strip_of(warp / 4)) + (TRANSPOSED ? 0 : warp % 4 * 16);
     const int column = first_column(tile) + (TRANSPOSED ? warp % 4 * 32 : 0);

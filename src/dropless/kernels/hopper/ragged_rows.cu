@@ -10,6 +10,7 @@
 #endif
 
 enum { PLAIN, UP, BACK };
+constexpr int GROUP = 8;
 
 struct StoreRows : Store<WIDTH, false, false, (DEPTH > 8 * BOX ? 4 : DEPTH > 2 * BOX ? 2 : 1)> {
   INLINE void start(const Arguments&, Tile tile, int warp) {

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from dropless.kernels.interface import ACTIVATIONS, Form
 
 _KINDS = ("multiply_rows", "project_up", "project_back")
-TUNING: dict[str, object] = {}
 
 
 class Float8(NamedTuple):
@@ -60,7 +59,6 @@ def ragged_rows(
         ACTIVATION=ACTIVATIONS.index(form.activation),
         GATED=form.gated,
         WEIGHT_BEFORE=form.weight_before,
-        GROUP=8,
         **(float8.constants() if float8 else {}),
     )
 
@@ -79,21 +77,10 @@ def ragged_depth(
         OUT_TRANSPOSED=transposed,
         ADD_TO_OUT=add,
         COMBINE_CHOICES=combine_choices,
-        DRAIN_STEPS=4,
     )
 
 
 def _variant(file: str, name: str, float16: bool, **constants: object) -> Variant:
     debug = os.environ.get("DROPLESS_DEBUG_KERNELS") == "1"
-    common = {
-        "NAME": name,
-        "FLOAT16": float16,
-        "FLOAT8": False,
-        "CASTS": False,
-        "DEBUG": debug,
-        "SLOTS": 2,
-        "PACE": 0,
-        "STORE_HINT": '""',
-        "LOAD_HINT": '".nc.L1::no_allocate"',
-    }
-    return Variant(file, name, tuple((common | constants | TUNING).items()))
+    common = {"NAME": name, "FLOAT16": float16, "FLOAT8": False, "CASTS": False, "DEBUG": debug}
+    return Variant(file, name, tuple((common | constants).items()))
