@@ -119,6 +119,12 @@ def test_shrinking_keeps_the_stages_and_an_awkward_vocabulary():
     assert (small.model.n_layers, small.model.vocab_size % 8) == (21, 1)
 
 
+@pytest.mark.parametrize(("include", "left"), [("layers.20.*", ()), ("attention", ("attention",))])
+def test_shrinking_leaves_a_recipe_something_to_convert(include, left):
+    job = resolve(build_config({"preset": "llama3_8b", "quantize.recipe": "float8", "quantize.include": include}), 2)
+    assert shrink(job, 8_000_000, 64).config.quantize.include == left
+
+
 def test_a_model_that_fits_is_left_as_it_is():
     job = resolve(build_config({"preset": "llama3_debugmodel"}), 1)
     assert shrink(job, 8_000_000, 64).model == job.model

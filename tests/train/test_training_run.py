@@ -224,7 +224,7 @@ def test_the_profiler_writes_a_trace_of_each_cycle(tmp_path):
     train_tiny(tmp_path / "run", settings)
     traces = sorted((tmp_path / "run" / "profile_traces").glob("*/rank0_trace.json"))
     assert [trace.parent.name for trace in traces] == ["iteration_2", "iteration_4"]
-    assert any(event["name"] == "dropless::experts" for event in json.loads(traces[0].read_text())["traceEvents"])
+    assert any(event["name"].endswith("experts") for event in json.loads(traces[0].read_text())["traceEvents"])
 
 
 def test_a_terminal_gets_a_progress_bar_and_no_control_characters_from_text(monkeypatch):

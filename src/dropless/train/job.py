@@ -17,7 +17,7 @@ from dropless.models.huggingface.config import read_config
 from dropless.models.sizes import count_active_parameters, count_parameters, state_shapes
 from dropless.parallel import Execution, Layout
 from dropless.patterns import matches
-from dropless.train.config import Config, Model
+from dropless.train.config import Config, Model, Quantize
 from dropless.train.launch import local_device
 from dropless.train.memory import least_recomputation
 from dropless.train.settings import with_settings
@@ -177,15 +177,20 @@ def _check_against_model(config: Config, model: ModelConfig) -> None:
     if not model.moe_layers and any(dataclasses.astuple(config.balance)):
         notice("The model has no experts, so the settings in [balance] have no effect.")
     quantize = config.quantize
-    if quantize.recipe is None or not (quantize.include or quantize.exclude):
-        return
-    matrices = (name for name, shape in state_shapes(model).items() if name.startswith("layers.") and len(shape) > 1)
-    modules = [name.rpartition(".")[0] for name in matrices if ".router." not in name]
-    if all(matches(name, quantize.exclude) or not matches(name, quantize.include or ["*"]) for name in modules):
+    if quantize.recipe is not None and not quantizable_modules(quantize, model):
+        modules = quantizable_modules(Quantize(), model)
         raise DroplessError(
             f"quantize.include ({list(quantize.include)}) and quantize.exclude ({list(quantize.exclude)}) leave "
             f"nothing to convert to {quantize.recipe}. The modules are: {_kinds(modules)}."
         )
+
+
+def quantizable_modules(quantize: Quantize, model: ModelConfig) -> list[str]:
+    """The products in the model's blocks that the patterns leave to a recipe."""
+    matrices = (name for name, shape in state_shapes(model).items() if name.startswith("layers.") and len(shape) > 1)
+    modules = (name.rpartition(".")[0] for name in matrices if ".router." not in name)
+    include = quantize.include or ["*"]
+    return [name for name in modules if matches(name, include) and not matches(name, quantize.exclude)]
 
 
 def _kinds(names: list[str]) -> str:

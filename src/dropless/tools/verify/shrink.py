@@ -11,7 +11,7 @@ from dataclasses import replace
 from dropless.models.config import ModelConfig
 from dropless.models.sizes import count_parameters, state_shapes
 from dropless.parallel import Layout
-from dropless.train.job import Job
+from dropless.train.job import Job, quantizable_modules
 from dropless.train.settings import with_settings
 
 
@@ -44,7 +44,10 @@ def shrink(job: Job, most_parameters: int, longest_sequence: int) -> Job:
     if len(frozen) == len(names):  # What was trained lay in layers that are gone, so train the last that is left.
         frozen = tuple(name for name in frozen if not name.startswith(f"layers.{model.n_layers - 1}."))
     execution = replace(job.execution, freeze=frozen, loss_chunks=job.execution.loss_chunks or 2)
-    return Job(with_settings(job.config, sizes), model, layout, execution)
+    config = with_settings(job.config, sizes)
+    if not quantizable_modules(config.quantize, model):  # Likewise, so convert the layers that are left.
+        config = with_settings(config, {"quantize.include": (), "quantize.exclude": ()})
+    return Job(config, model, layout, execution)
 
 
 def describe_shrinking(asked: Job, job: Job) -> str:
