@@ -44,7 +44,7 @@ def shortcut(declared: Any, save: Callable[..., None] | None = None, backward: A
             return output
 
         passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        node: Any = type(declared.name().removeprefix("dropless::"), (torch.autograd.Function,), passes)
+        node: Any = type(declared.name().replace("::", "_"), (torch.autograd.Function,), passes)
         direct = node.apply
 
     def call(first: torch.Tensor, *rest: Any) -> Any:
