@@ -83,7 +83,7 @@ def test_a_loaded_model_runs_our_kernels_on_its_own_weights_and_generates(tmp_pa
 
     experts = experts_of(model)
     y = experts(torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.rand(3, 2))
-    assert y.grad_fn.name() == "expertsBackward"
+    assert "dropless" in y.grad_fn.name()
     saved = {tensor.data_ptr() for tensor in y.grad_fn.saved_tensors}
     assert {experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()} <= saved
 
