@@ -116,6 +116,11 @@ def test_a_tsv_file_that_quotes_nothing_keeps_its_quotation_marks(tmp_path):
     assert stream_tokens(tmp_path / "a.tsv") == as_bytes(['"Hi," she said', '"open', "end"])
 
 
+def test_a_quoted_tsv_cell_may_hold_lines_and_tabs(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"if x:\n\ty\nz"\n2\tend\n')
+    assert stream_tokens(tmp_path / "a.tsv") == as_bytes(["if x:\n\ty\nz", "end"])
+
+
 def test_the_text_column_can_be_chosen(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "Body Text": "first"}\n{"content": "second"}\n')
     assert stream_tokens(tmp_path / "a.jsonl", text_column="body_text,content") == as_bytes(["first", "second"])
@@ -133,6 +138,7 @@ def test_a_folder_is_read_in_order_of_name_and_says_what_it_skips(tmp_path, capl
 
 GOOD = b'{"text": "fine"}\n'
 BROKEN = [
+    ("a.tsv", b'id\ttext\n0\tfine\n1\t"A quotation\n2\tover two rows"\n', "a.tsv, line 3: a quotation mark here may"),
     ("a.jsonl", GOOD * 2 + b'{"text": "open\n' + GOOD, "a.jsonl, line 3: broken JSON"),
     ("a.jsonl", GOOD + b'{"text": "x"\n' + GOOD, r"line 2: broken JSON.*seen on line 3"),
     ("a.jsonl", GOOD + b"\n" + b'{"text": "cut of', "line 3: broken JSON"),

@@ -67,13 +67,10 @@ def table_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int,
     # A space after each of the header's delimiters is a style of writing, and is no part of the cells.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in head[above].split(delimiter)[1:])
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": spaced}
-    if delimiter == "\t" or (delimiter == NO_DELIMITER and suffix_of(name) == ".tsv"):
-        try:  # Spreadsheets quote the cells of a TSV file, and most scripts do not.
-            for _ in csv.reader(lines_from(above), **dialect):
-                pass
-        except csv.Error:
-            notice(f"{name} does not quote its cells as CSV does, so its quotation marks are read as text.")
-            dialect["quoting"] = csv.QUOTE_NONE
+    is_tsv = delimiter == "\t" or (delimiter == NO_DELIMITER and suffix_of(name) == ".tsv")
+    if is_tsv and not _quotes_its_cells(lines_from(above), dialect, len(header), name, above):
+        notice(f"{name} does not quote its cells as CSV does, so its quotation marks are read as text.")
+        dialect["quoting"] = csv.QUOTE_NONE
     rows = csv.reader(lines_from(above + 1), **dialect)
     while True:
         line = above + rows.line_num + 2
@@ -94,6 +91,36 @@ def table_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int,
                 f"Put quotes around a cell that holds {delimiter!r} or a line break."
             )
         yield line, {column: row[place] for column, place in places.items()}
+
+
+def _quotes_its_cells(lines: Iterator[str], dialect: dict[str, Any], columns: int, name: str, above: int) -> bool:
+    """Spreadsheets quote the cells of a TSV file, and most scripts do not.
+
+    Two stray quotation marks can pass for one cell of several lines. That is undecidable if each line is also a whole
+    row, and no mark is doubled.
+    """
+    could_be_unquoted, long_cell = columns > 1, 0
+
+    def watched() -> Iterator[str]:
+        nonlocal could_be_unquoted
+        for line in lines:
+            if '""' in line or (line.strip() and line.count("\t") != columns - 1):
+                could_be_unquoted = False
+            yield line
+
+    rows = csv.reader(watched(), **dialect)
+    try:
+        for count, _ in enumerate(rows, start=1):
+            if not long_cell and rows.line_num > count:
+                long_cell = above + count
+    except csv.Error:
+        return False
+    if long_cell and could_be_unquoted:
+        raise DroplessError(
+            f"{name}, line {long_cell}: a quotation mark here may open a cell of several lines, or be part of the "
+            "text; the file reads both ways. Save it as CSV or JSON Lines."
+        )
+    return True
 
 
 def _find_header(head: list[str], name: str, wanted: Columns) -> tuple[int, str, list[str]]:
