@@ -40,10 +40,11 @@ def main():
     tokenizer = load_tokenizer(args.tokenizer)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["DROPLESS_CACHE"] = folder
-        corpus, size = Path(folder, "corpus.jsonl"), 0
+        corpus, size, records = Path(folder, "corpus.jsonl"), 0, 0
         with corpus.open("w") as file:
             for text in itertools.cycle(documents(args.characters)):
                 file.write(json.dumps({"text": text}) + "\n")
+                records += 1
                 if (size := size + len(text)) >= args.megabytes * 1e6:
                     break
 
@@ -54,13 +55,13 @@ def main():
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         tokenizer.save(folder)
         backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    texts, count = list(documents(args.characters)), 2_000_000 // args.characters
+    texts, count = itertools.cycle(list(documents(args.characters))), 2_000_000 // args.characters
 
     def encode():
-        for at in range(0, len(texts), count):
-            backend.encode_batch_fast(texts[at : at + count], add_special_tokens=False)
+        for at in range(0, records, count):
+            backend.encode_batch_fast(list(itertools.islice(texts, min(count, records - at))), add_special_tokens=False)
 
-    own_wall, own_cpu = (seconds * size / sum(map(len, texts)) for seconds in timed(encode))
+    own_wall, own_cpu = timed(encode)
     print(f"{size / 1e6:.0f} MB in {wall:.1f} s ({cpu:.1f} CPU s), peak memory {peak:.0f} MiB")
     print(f"{own_wall / wall:.0%} of encode_batch_fast's speed ({own_cpu / cpu:.0%} by CPU time)")
 

@@ -11,6 +11,7 @@ import json
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event, current_thread, main_thread
 
@@ -25,7 +26,7 @@ from dropless.data.tokenizer import Tokenizer
 from dropless.messages import DroplessError
 
 SHARD_CHARACTERS = 1 << 24
-BATCH_CHARACTERS = 1 << 21
+BATCH_CHARACTERS = 1 << 20
 PIECE_COST = 32  # Added to each piece's length, so that very short documents cannot fill memory.
 
 # Magic, CRC-32 of the rest of the file, bytes per token, tokens, documents. Then the documents' starts (int64), the
@@ -45,6 +46,19 @@ def _garbage_collector_paused() -> Iterator[None]:
     finally:
         if pause:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _overlapping_map() -> Iterator[Callable[..., Iterator]]:
+    """While a run waits, two batches are in flight: Python unpacks one while the tokenizer's threads fill the other."""
+    if current_thread() is not main_thread():
+        yield map
+        return
+    threads = ThreadPoolExecutor(2)
+    try:
+        yield threads.map
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 class TextPart:
@@ -112,16 +126,15 @@ class TextPart:
         is_chat = any(piece.trained is not None for piece in pieces)
         tokens, trained, lengths = [], [], []
         label = f"Tokenising {self._name}, shard {number + 1} of {self.shard_count()}"
-        with progress_bar(label, len(pieces)) as advance:
-            for batch in _batches(pieces, BATCH_CHARACTERS):
+        with progress_bar(label, len(pieces)) as advance, _overlapping_map() as each:
+            for ids, counts, flags in each(self._tokenizer.encode_pieces, _batches(pieces, BATCH_CHARACTERS)):
                 if stop.is_set():
                     return
-                ids, counts, flags = self._tokenizer.encode_pieces(batch)
                 tokens.append(ids.astype(dtype))
                 lengths.append(counts)
                 if is_chat:
                     trained.append(flags)
-                advance(len(batch))
+                advance(len(counts))
         counts = np.concatenate(lengths)
         starts = (np.cumsum(counts) - counts)[[piece.first for piece in pieces]].astype("<i8")
         body = [starts, *tokens, *trained]

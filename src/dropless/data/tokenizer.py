@@ -1,7 +1,7 @@
 """Tokenizers: a Hugging Face `tokenizer.json`, or bytes."""
 
+import array
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -65,19 +65,20 @@ class Tokenizer:
         closing = [] if self.eos_id is None else [self.eos_id]
         if not closing:
             notice(f"The tokenizer of {self.name} names no eos_token, so no token separates the documents.")
-        rows, prompts, at = [], [], 0
+        ids, ends, prompts = array.array("I"), [0], []  # An array takes a list several times as fast as numpy does.
         for piece, encoding in zip(pieces, encodings, strict=True):
             if piece.trained is None:
-                rows.append(opening * piece.first + encoding.ids + closing * piece.last)
+                ids.fromlist(opening * piece.first)
+                ids.fromlist(encoding.ids)
+                ids.fromlist(closing * piece.last)
             else:  # The chat template has written the special tokens.
-                rows.append(encoding.ids)
-                prompts.append(at + _outside(encoding.offsets, piece.trained))
-            at += len(rows[-1])
-        trained = np.ones(at, bool)
+                ids.fromlist(encoding.ids)
+                prompts.append(ends[-1] + _outside(encoding.offsets, piece.trained))
+            ends.append(len(ids))
+        trained = np.ones(len(ids), bool)
         for places in prompts:
             trained[places] = False
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.uint32, at)
-        return ids, np.array([len(row) for row in rows]), trained
+        return np.asarray(ids), np.diff(ends), trained
 
     def _texts(self, pieces: Sequence[Piece]) -> list[str]:
         """Some SentencePiece tokenizers put a space before any text; a piece cut before a space must not get two."""
