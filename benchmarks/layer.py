@@ -22,6 +22,10 @@ SHAPES = {
 }
 
 
+def shape_named(name: str) -> tuple[int, ...]:
+    return SHAPES.get(name) or tuple(map(int, name.split(",")))
+
+
 def wall_ms(step: Callable[[], object], rounds: int = 7) -> float:
     times = []
     for _ in range(rounds):
@@ -75,7 +79,7 @@ def main() -> None:
     parser.add_argument("--recipe", help="an 8-bit recipe; the weights' casts are timed too")
     arguments = parser.parse_args()
     for name in arguments.shapes:
-        shape = SHAPES.get(name) or tuple(map(int, name.split(",")))
+        shape = shape_named(name)
         step = make_step(shape, arguments.skew, arguments.recipe)
         step()
         wall, kernels = wall_ms(step), kernel_times(step)
