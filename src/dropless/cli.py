@@ -216,5 +216,5 @@ def _on_every_rank(work: Callable[[], bool | None], config: Config, nproc: int |
 
 
 def _as_rank(work: Callable[[], bool | None], timeout_seconds: int) -> int:
-    with launch.joined_ranks(timeout_seconds):
+    with launch.outliving_output(), launch.joined_ranks(timeout_seconds):
         return int(work() is False)

@@ -9,9 +9,7 @@ import rich.console
 import rich.progress
 from rich.text import Text
 
-from dropless.messages import notice
-from dropless.train.launch import discard_output
-from dropless.train.metrics import FILE_NAME, Record, worst_imbalance
+from dropless.train.metrics import Record, worst_imbalance
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -22,17 +20,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("?", text.replace("\r\n", "\n")).encode(encoding, "replace").decode(encoding)
 
 
-class _Output(rich.console.Console):
-    def on_broken_pipe(self) -> None:
-        discard_output(1)
-        notice(f"Standard output is closed, so the steps are logged only in {FILE_NAME}.")
-
-
 class Console:
     """Standard output. Ranks other than the first are `quiet`."""
 
     def __init__(self, *, quiet: bool, color: bool) -> None:
-        self._console = _Output(quiet=quiet, no_color=not color, soft_wrap=True, highlight=False)
+        self._console = rich.console.Console(quiet=quiet, no_color=not color, soft_wrap=True, highlight=False)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
             rich.progress.MofNCompleteColumn(),

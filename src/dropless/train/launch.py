@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 import torch
 import torch.distributed as dist
 
 from dropless.messages import DroplessError, logger, notice
 from dropless.train.agreement import store_of_this_attempt
-from dropless.train.signals import STOP_SIGNALS
+from dropless.train.signals import stop_signals
 
 MAX_LOCAL_RANKS = 256
 
@@ -107,7 +107,7 @@ def show_failure(error: BaseException) -> None:
     """Print why this process is ending. Of a node's ranks, one prints the failure that came first."""
     first = _record(error)
     if _first_to_claim("shown"):
-        print(first, file=sys.stderr, flush=True)
+        print(first, file=_Expendable(sys.stderr), flush=True)
     else:
         time.sleep(1)  # the launcher ends all ranks when one exits: let the other finish printing
 
@@ -139,19 +139,45 @@ class _Notices(logging.Handler):
         else:
             first = _first_to_claim(hashlib.sha256(message.encode(errors="replace")).hexdigest())
         if first:  # sys.stderr is looked up each time, as a progress bar redirects it
-            try:
-                print("note: " * (record.levelno >= logging.WARNING) + message, file=sys.stderr, flush=True)
-            except BrokenPipeError:
-                discard_output(2)
+            print("note: " * (record.levelno >= logging.WARNING) + message, file=_Expendable(sys.stderr), flush=True)
 
 
 _NOTICES = _Notices()
 
 
-def discard_output(descriptor: int) -> None:
-    """For a pipe that has lost its reader. Ctrl-C also ends the `tee` behind a run, which still has to save."""
-    with Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), descriptor)
+@contextlib.contextmanager
+def outliving_output() -> Iterator[None]:
+    """A run has to go on, or to save, when its terminal closes, its `tee` ends or the disk of its log fills."""
+    with contextlib.redirect_stdout(_Expendable(sys.stdout)), contextlib.redirect_stderr(_Expendable(sys.stderr)):
+        yield
+
+
+class _Expendable:
+    """A stream that discards its text from the first write that fails."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, operation: Callable[[], object]) -> None:
+        try:
+            operation()
+        except OSError as error:
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            if self._stream.fileno() == 1:
+                # Not a notice, which a progress bar would send through the console whose write has just failed.
+                with contextlib.suppress(OSError):
+                    os.write(2, f"note: Standard output failed ({error.strerror}). See metrics.jsonl.\n".encode())
 
 
 def _share_gpus(rank: int, local_ranks: int, world_size: int) -> None:
@@ -202,7 +228,7 @@ def _forwarding_signals(ranks: Sequence[BaseProcess]) -> Iterator[None]:
                 if process.pid is not None and process.exitcode is None:
                     os.kill(process.pid, number)
 
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, forward) for number in stop_signals()}
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dropless.data import TrainingData
 from dropless.messages import DroplessError
-from dropless.parallel import ParallelModel
+from dropless.parallel import Microbatch, ParallelModel
 from dropless.train.agreement import on_every_rank, rank
 from dropless.train.checkpoint import Checkpoints, Progress, State
 from dropless.train.console import Console
@@ -36,7 +36,7 @@ class Loop:
     console: Console
 
     def run(self, progress: Progress, stop: StopSignals) -> Progress:
-        """Train to the last step, or until a signal asks to stop. Returns once the last save is on the disk."""
+        """Train to the last step, or until a signal or a fault stops it. Ends once the last save is on the disk."""
         config = self.job.config
         steps, folder = config.training.steps, Path(config.job.dump_folder)
         with (
@@ -44,23 +44,34 @@ class Loop:
             profiled(config.profiling, folder, self.model.device, rank(), progress.step) as end_profiled_step,
             self.console.progress(progress.step, steps),
         ):
-            stopping = False
+            microbatches = step_microbatches(self.job, self.data, progress.samples, self.model)
+            stopping, data_fault = False, None
             while progress.step < steps and not stopping:
-                progress = self._step(progress)
+                progress = self._step(progress, microbatches)
+                # The next batch is read before the ranks agree to go on, so that all can save if one cannot read it.
+                if progress.step < steps and not stop.received:
+                    try:
+                        microbatches = step_microbatches(self.job, self.data, progress.samples, self.model)
+                    except DroplessError as fault:
+                        data_fault = str(fault)
+                        stop.request()
                 stopping = self._log_and_save(progress, signalled=stop.requested() is not None)
                 self.console.advance()
                 end_profiled_step()
                 collect_garbage(progress.step)
         self.checkpoints.wait()
-        on_every_rank(lambda: None)  # no rank leaves, or fails, before the first has logged the last step
+        # This also keeps any rank from leaving, or failing, before the first has logged the last step.
+        data_fault = next(filter(None, on_every_rank(lambda: data_fault)), None)
         if self._diverged():
             raise DroplessError(self._divergence_message(progress.step))
+        if data_fault:
+            latest = self.checkpoints.latest
+            raise DroplessError(data_fault + (f"\nStep {progress.step} is saved in {latest}." if latest else ""))
         return progress
 
-    def _step(self, progress: Progress) -> Progress:
+    def _step(self, progress: Progress, microbatches: list[Microbatch]) -> Progress:
         config, step = self.job.config, progress.step + 1
         lr = config.optimizer.lr * lr_factor(step - progress.schedule_start, config.lr_scheduler, config.training.steps)
-        microbatches = step_microbatches(self.job, self.data, progress.samples, self.model)
         result = train_step(self.model, self.optimizer, microbatches, lr)
         batch = config.training.global_batch_size
         tokens = progress.tokens + batch * config.training.seq_len

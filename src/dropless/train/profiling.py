@@ -19,16 +19,19 @@ def profiled(
     """Gives a function to call at the end of each step."""
     step = resumed_step
 
-    def file_for(subfolder: str, name: str) -> str:
+    def save(write: Callable[[str], object], subfolder: str, name: str) -> None:
         path = folder / subfolder / f"iteration_{step}" / f"rank{rank}_{name}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return str(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(str(path))
+        except OSError as error:  # no reason to lose the run
+            notice(f"Cannot write to {folder / subfolder}: {error.strerror}. The run goes on without those files.")
 
     def save_trace(profiler: torch.profiler.profile) -> None:
-        profiler.export_chrome_trace(file_for(settings.save_traces_folder, "trace.json"))
+        save(profiler.export_chrome_trace, settings.save_traces_folder, "trace.json")
 
     def save_snapshot() -> None:
-        torch_private.dump_memory_snapshot(file_for(settings.save_memory_snapshot_folder, "memory_snapshot.pickle"))
+        save(torch_private.dump_memory_snapshot, settings.save_memory_snapshot_folder, "memory_snapshot.pickle")
 
     snapshots = settings.enable_memory_snapshot and device.type == "cuda"
     if snapshots:

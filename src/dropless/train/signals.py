@@ -13,13 +13,18 @@ import torch.distributed as dist
 
 from dropless.train.agreement import new_host_group, rank
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # One Ctrl-C can reach a rank twice, from the terminal and from its launcher.
 ECHO_SECONDS = 1.0
 
 
+def stop_signals() -> list[signal.Signals]:
+    """A closed terminal sends SIGHUP, which stays ignored under nohup."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
+
+
 class StopSignals:
-    """While this is entered, SIGTERM, SIGUSR1 and Ctrl-C only set a flag. A second Ctrl-C interrupts as usual."""
+    """While this is entered, the `stop_signals` only set a flag. A second Ctrl-C interrupts as usual."""
 
     def __init__(self) -> None:
         self._received = 0
@@ -30,7 +35,7 @@ class StopSignals:
     def __enter__(self) -> Self:
         self._group = new_host_group()
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+            self._previous = {number: signal.signal(number, self._receive) for number in stop_signals()}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -39,6 +44,15 @@ class StopSignals:
         if self._group is not None:
             dist.destroy_process_group(self._group)
             self._group = None
+
+    @property
+    def received(self) -> bool:
+        """Whether this rank has been asked to stop."""
+        return bool(self._received)
+
+    def request(self) -> None:
+        """Stop as if this rank had been sent SIGTERM."""
+        self._received = signal.SIGTERM
 
     def requested(self) -> signal.Signals | None:
         """The signal that any rank has received. All ranks call this, once a step; it does not wait for the GPU."""

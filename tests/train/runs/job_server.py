@@ -46,7 +46,7 @@ def watch(folder, faults, tally_to):
                 if fault["signal"] is None:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 if fault["closing_output"]:
-                    reader, writer = os.pipe()
+                    reader, writer = {"pipe": os.pipe, "terminal": os.openpty}[fault["closing_output"]]()
                     os.dup2(writer, 1)
                     os.dup2(writer, 2)
                     os.close(reader)
@@ -75,6 +75,7 @@ def watch(folder, faults, tally_to):
 def run(request):
     os.setsid()
     signal.alarm(TIME_LIMIT)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     events: collections.Counter  # by (rank, kind)
 
 
-def fault(event, count, signal, rank=0, target="rank", closing_output=False):
+def fault(event, count, signal, rank=0, target="rank", closing_output=None):
     """Just before the rank's `count`th such event, send the signal to the target; with no signal, fill the disk."""
     when = {"event": event, "count": count, "rank": rank}
     return when | {"signal": signal, "target": target, "closing_output": closing_output}

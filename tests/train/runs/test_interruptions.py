@@ -47,11 +47,20 @@ def test_a_killed_run_finishes_as_if_unbroken(jobs, tmp_path, flags, seed):
         ("", fault("step", 3, signal.SIGTERM)),
         ("", fault("step", 3, signal.SIGUSR1)),
         ("", fault("step", 3, signal.SIGINT)),
-        ("", fault("step", 3, signal.SIGINT, closing_output=True)),
+        ("", fault("step", 3, signal.SIGINT, closing_output="pipe")),
+        ("", fault("step", 3, signal.SIGHUP, closing_output="terminal")),
         (TWO_RANKS, fault("step", 3, signal.SIGUSR1, rank=1)),
         (TWO_RANKS, fault("step", 3, signal.SIGINT, target="all")),
     ],
-    ids=["SIGTERM", "SIGUSR1", "Ctrl-C", "Ctrl-C that ends tee", "SIGUSR1 to one of two ranks", "Ctrl-C to two ranks"],
+    ids=[
+        "SIGTERM",
+        "SIGUSR1",
+        "Ctrl-C",
+        "Ctrl-C that ends tee",
+        "a closed terminal",
+        "SIGUSR1 to one of two ranks",
+        "Ctrl-C to two ranks",
+    ],
 )
 def test_a_signal_saves_at_the_end_of_the_step_and_the_same_command_resumes(jobs, tmp_path, flags, stop):
     stopped = jobs.train(tmp_path, flags, [stop])
@@ -78,6 +87,16 @@ def test_only_a_later_second_ctrl_c_interrupts(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_nohup_keeps_a_run_going():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with StopSignals() as stop:
+            signal.raise_signal(signal.SIGHUP)
+            assert stop.requested() is None
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 KILLS_A_RANK_ONCE = """

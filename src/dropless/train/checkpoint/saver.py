@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +25,6 @@ class Saver:
     def __init__(self, root: Path, keep: int, last_step: int, save_tokenizer: Callable[[Path], object] | None) -> None:
         self.root, self.keep, self.last_step = root, keep, last_step
         self._save_tokenizer = save_tokenizer
-        self._tokenizer_files: dict[str, bytes] | None = None
         # The writing thread uses the group, and the main thread only while there is no such thread.
         self._group = new_host_group()
         self._host_copy: State | None = None
@@ -39,8 +37,6 @@ class Saver:
             notice("Training waits for the previous checkpoint to reach the disk. Raise checkpoint.interval.")
         self.wait()
         own = {name: share.without_replicas() for name, share in state.items()}
-        if rank() == 0 and self._tokenizer_files is None:
-            self._tokenizer_files = self._read_tokenizer()
         copy = self._copy_to_host(own) if background else None
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -115,21 +111,13 @@ class Saver:
         run_dcp(dcp.save, state, self._group, storage_writer=writer, planner=BlockSavePlanner())
         on_first_rank(lambda: on_disk(finish), self._group)
 
-    def _read_tokenizer(self) -> dict[str, bytes]:
+    def _write_tokenizer(self, folder: Path) -> dict[str, FileRecord]:
         if self._save_tokenizer is None:
             return {}
-        with tempfile.TemporaryDirectory() as scratch:
-            self._save_tokenizer(Path(scratch))
-            return {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir()) if path.is_file()}
-
-    def _write_tokenizer(self, folder: Path) -> dict[str, FileRecord]:
-        if not self._tokenizer_files:
-            return {}
         (folder / TOKENIZER).mkdir()
-        return {
-            f"{TOKENIZER}/{name}": write_file(folder / TOKENIZER / name, [content])
-            for name, content in self._tokenizer_files.items()
-        }
+        self._save_tokenizer(folder / TOKENIZER)
+        paths = sorted(path for path in (folder / TOKENIZER).iterdir() if path.is_file())
+        return {f"{TOKENIZER}/{path.name}": write_file(path, [path.read_bytes()]) for path in paths}  # now to the disk
 
 
 def _host_buffer(block: torch.Tensor) -> torch.Tensor:
