@@ -43,6 +43,13 @@ def test_flags_come_after_the_file_and_win(tmp_path, prefix):
     assert list(given.items()) == [("training.steps", 7), ("job.description", "x")]
 
 
+def test_a_glob_that_the_shell_has_expanded_is_explained(tmp_path):
+    (tmp_path / "b.txt").touch()
+    with pytest.raises(DroplessError, match=r"training\.dataset takes one value.*b\.txt.*in quotes"):
+        read_arguments(["--training.dataset", "a.txt", str(tmp_path / "b.txt")])
+    assert read_arguments(["--training.dataset", "a.txt", str(written(tmp_path, TEXT))])["training.steps"] == 7
+
+
 def test_two_presets_are_refused():
     with pytest.raises(DroplessError, match="'demo' and 'moe_1b'"):
         read_arguments(["demo", "moe_1b"])

@@ -2,13 +2,15 @@ import io
 import itertools
 import json
 import sys
+import tempfile
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from dropless.data import load_tokenizer
+from dropless.data import load_tokenizer, sources
+from dropless.data.order import shuffle
 from dropless.messages import DroplessError
 from dropless.models.build import build_model
 from dropless.parallel import ParallelModel
@@ -19,6 +21,7 @@ from dropless.train.job import resolve
 from dropless.train.optimizer import AdamW
 from dropless.train.settings import read_config
 from dropless.train.step import train_step
+from tests.data.corpora import prose, write_jsonl
 from tests.train.tiny import column, records, tiny_job, train_tiny
 
 
@@ -147,6 +150,40 @@ def test_a_non_finite_step_reaches_neither_weights_nor_moments_nor_bias(tmp_path
         train_step(model, optimizer, batch, 0.01)
         changed.append({not torch.equal(old, new) for old, new in zip(before, live, strict=True)})
     assert changed == [{True}, {False}, {True}]
+
+
+@pytest.mark.parametrize("dataset", ["", "*", "**/*.jsonl"])
+def test_a_run_inside_its_data_folder_resumes(tmp_path, dataset):
+    write_jsonl(tmp_path / "data" / "a.jsonl", prose(20))
+    settings = {"training.dataset": str(tmp_path / "data" / dataset), "checkpoint.enable": True}
+    folder = tmp_path / "data" / "outputs" / "run"
+    folder.parent.mkdir()
+    train_tiny(folder, settings | {"training.steps": 1})
+    assert column(train_tiny(folder, settings | {"training.steps": 2}), "step") == [1, 2]
+
+
+def test_a_broken_record_met_during_a_run_loses_no_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "PART_BYTES", 1)
+    files = [write_jsonl(tmp_path / "data" / f"{n}.jsonl", [letter * 200]) for n, letter in enumerate("ab")]
+    settings = {"training.dataset": str(tmp_path / "data"), "training.steps": 5, "checkpoint.enable": True}
+    unbroken = train_tiny(tmp_path / "unbroken", settings)
+    later = files[shuffle(2, "0.0", "parts")[1]]
+    sound = later.read_text()
+    later.write_text(sound + "{broken\n")
+    with pytest.raises(DroplessError, match=r"line 2: broken JSON.*\nStep 3 is saved in .*step-3"):  # 12 samples
+        train_tiny(tmp_path / "run", settings)
+    later.write_text(sound)
+    resumed = train_tiny(tmp_path / "run", settings | {"checkpoint.allow_changes": "data"})
+    assert column(resumed, "loss") == column(unbroken, "loss")
+
+
+def test_a_run_is_saved_without_its_traces_or_a_temporary_folder(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    traces = {"profiling.save_traces_folder": str(tmp_path / "file"), "profiling.profile_freq": 4}
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", None)
+    train_tiny(tmp_path / "run", traces | {"profiling.enable_profiling": True, "checkpoint.enable": True})
+    assert "goes on without those files" in caplog.text
+    assert load_tokenizer(tmp_path / "run/checkpoint/step-4/tokenizer").encode("a") == [97]
 
 
 def test_skipped_steps_are_logged_and_the_run_goes_on(tmp_path, monkeypatch, capsys):

@@ -1,8 +1,10 @@
 """Data files on this machine: finding them, telling their kind, and noticing when they change."""
 
 import contextlib
+import functools
 import glob
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -77,7 +79,7 @@ def find_files(pattern: str) -> list[LocalFile] | None:
     if os.path.exists(pattern):
         matches = [pattern]
     else:
-        matches = glob.glob(pattern, recursive=True) or glob.glob(glob.escape(pattern) + ".[iI][dD][xX]")
+        matches = _outside_runs(pattern) or glob.glob(glob.escape(pattern) + ".[iI][dD][xX]")
     if not matches:
         return None
     paths = {path for match in map(Path, matches) for path in (_walk(match) if match.is_dir() else [match])}
@@ -85,6 +87,17 @@ def find_files(pattern: str) -> list[LocalFile] | None:
         if path.exists() and not path.is_file():
             raise DroplessError(f"{path} is not a regular file. Data is read more than once: save it to a file.")
     return [LocalFile.at(path) for path in sorted(paths, key=lambda path: (str(path).lower(), path))]
+
+
+def _outside_runs(pattern: str) -> list[str]:
+    """A glob's matches, less those that its wildcards found in a run's folder."""
+    named = len(list(itertools.takewhile(lambda part: glob.escape(part) == part, PurePath(pattern).parts)))
+    is_run = functools.cache(_is_run_folder)
+
+    def in_run(match: Path) -> bool:
+        return any(is_run(folder) for folder in (match, *match.parents) if len(folder.parts) > named)
+
+    return [match for match in glob.glob(pattern, recursive=True) if not in_run(Path(match))]
 
 
 def _walk(root: Path) -> list[Path]:
@@ -98,7 +111,8 @@ def _walk(root: Path) -> list[Path]:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        visible = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        subfolders[:] = [name for name in visible if not _is_run_folder(Path(folder, name))]
         found += [Path(folder, name) for name in sorted(names) if not name.startswith((".", "~$"))]
     if skipped := [path for path in found if not is_data(path.name)]:
         notice(
@@ -106,6 +120,15 @@ def _walk(root: Path) -> list[Path]:
             f"To read such files as text, name them with a glob like '{root / '**' / ('*' + skipped[0].suffix)}'."
         )
     return [path for path in found if is_data(path.name)]
+
+
+def _is_run_folder(folder: Path) -> bool:
+    """A run writes its lock file before it looks for its data, so its first start and a resume find the same files."""
+    with contextlib.suppress(OSError):
+        if (folder / ".lock").stat().st_size:  # Not read: to close a file that this process has locked unlocks it.
+            notice(f"Skipping {folder}, which is a run's folder: it has a .lock file.")
+            return True
+    return False
 
 
 def content_digest(files: Sequence[LocalFile]) -> str:

@@ -1,6 +1,7 @@
 """Read a command line and its TOML file into one flat dictionary of raw values, keyed `section.key`."""
 
 import codecs
+import os
 import re
 import tomllib
 import typing
@@ -91,6 +92,12 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     while rest:
         word = rest.pop()
         if not word.startswith("--"):
+            # An unquoted glob, which the shell has turned into several files.
+            if (data := next(reversed(flags), "")).endswith(("dataset", "dataset_path")) and _is_data_file(word):
+                raise DroplessError(
+                    f"--{data} takes one value, but {word} follows it. Put a glob in quotes, as in 'corpus/*.txt', "
+                    "or join several names with commas."
+                )
             words.append(word)
             continue
         name, equals, attached = word[2:].partition("=")
@@ -110,6 +117,10 @@ def _takes(key: str, taken: int, word: str) -> bool:
         return taken == 0 and word.lower() in _BOOLEAN_WORDS
     several = kind is None or typing.get_origin(kind) is tuple
     return taken == 0 or (several and word not in PRESETS and not word.lower().endswith(".toml"))
+
+
+def _is_data_file(word: str) -> bool:
+    return Path(word).suffix.lower() not in ("", ".toml") and os.path.isfile(word)
 
 
 def _canonical(name: str) -> str:

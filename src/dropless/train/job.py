@@ -4,8 +4,10 @@ Everything that can be refused without data, weights or other ranks is refused h
 """
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -167,6 +169,14 @@ def _check_consistency(config: Config) -> None:
             raise DroplessError(f"compile.backend is {config.compile.backend!r}; torch has {', '.join(backends)}.")
     if config.quantize.recipe is None and (config.quantize.include or config.quantize.exclude):
         notice("quantize.include and quantize.exclude do nothing without a quantize.recipe.")
+    if (config.validation.dataset or config.validation.dataset_path) and not config.validation.enable:
+        notice("The validation data is not used without validation.enable.")
+    data = config.training.dataset_path or config.training.dataset
+    if os.path.isdir(data) and Path(data).resolve() == Path(config.job.dump_folder).resolve():
+        raise DroplessError(
+            f"job.dump_folder is the folder of the training data, {data}, so a resumed run would read its own metrics "
+            f"and checkpoints as text. Choose another, such as {Path(data, 'run')}."
+        )
     warmup, total = config.lr_scheduler.warmup_steps, config.lr_scheduler.total_steps or config.training.steps
     if warmup > total:
         notice(f"lr_scheduler.warmup_steps ({warmup}) is longer than the schedule, so the warm-up takes all {total}.")
