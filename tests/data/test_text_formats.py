@@ -85,6 +85,7 @@ LAYOUTS = {
     "titled.csv": "Export of Monday,\n\n" + table().replace("id,text", "ID, TEXT ", 1),
     "one_column.csv": table(";", columns=["text"]),
     "joined.csv": table().replace("\n3,", "\nid,text\n3,"),
+    "joined_with_marks.csv": table().replace("\n3,", '\n\ufeff"id","text"\n3,'),
 }
 
 
@@ -111,9 +112,20 @@ def test_parquet_is_read_and_a_truncated_file_named(tmp_path):
         open_small(path)
 
 
-def test_a_tsv_file_that_quotes_nothing_keeps_its_quotation_marks(tmp_path):
-    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Hi," she said\n2\t"open\n3\tend\n')
-    assert stream_tokens(tmp_path / "a.tsv") == as_bytes(['"Hi," she said', '"open', "end"])
+def test_a_parquet_column_of_bytes_is_read_as_utf8(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": [text.encode() for text in DOCUMENTS]}), tmp_path / "a.pq")
+    assert stream_tokens(tmp_path / "a.pq") == as_bytes(DOCUMENTS)
+
+
+@pytest.mark.parametrize("texts", [['"Hi," she said', '"open', "end"], ['"A whole quotation"', 'a 5" nail']])
+def test_a_tsv_file_that_quotes_nothing_keeps_its_quotation_marks(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert stream_tokens(tmp_path / "a.tsv") == as_bytes(texts)
+
+
+def test_a_tsv_file_that_quotes_every_cell_loses_those_marks(tmp_path):
+    (tmp_path / "a.tsv").write_bytes('\ufeff"id"\t"text"\n"1"\t"a 5"" nail"\n'.encode() * 2)
+    assert stream_tokens(tmp_path / "a.tsv") == as_bytes(['a 5" nail'] * 2)
 
 
 def test_a_quoted_tsv_cell_may_hold_lines_and_tabs(tmp_path):
@@ -139,6 +151,11 @@ def test_a_folder_is_read_in_order_of_name_and_says_what_it_skips(tmp_path, capl
 GOOD = b'{"text": "fine"}\n'
 BROKEN = [
     ("a.tsv", b'id\ttext\n0\tfine\n1\t"A quotation\n2\tover two rows"\n', "a.tsv, line 3: a quotation mark here may"),
+    ("a.tsv", b'id\ttext\n1\t"A quotation\n2\tends"\n3\tx = ""\n', "line 2: a quotation mark here may open"),
+    ("a.tsv", b'id\ttext\n1\t"A quotation\n2\tgoes on\t\n3\tends"\n', "line 2: a quotation mark here may"),
+    ("a.csv", b"id,type,body\n1,image,A cat\n2,text,Hello\n", "line 1: there is no column.*'type'.*on line 3"),
+    ("a.csv", b',body\n0,"A list:\ntext\nimages"\n', "line 1: there is no column.*'', 'body'"),
+    ("a.xlsx", b"PK\x03\x04\x14\0", "a.xlsx is an archive or an Office file"),
     ("a.jsonl", GOOD * 2 + b'{"text": "open\n' + GOOD, "a.jsonl, line 3: broken JSON"),
     ("a.jsonl", GOOD + b'{"text": "x"\n' + GOOD, r"line 2: broken JSON.*seen on line 3"),
     ("a.jsonl", GOOD + b"\n" + b'{"text": "cut of', "line 3: broken JSON"),

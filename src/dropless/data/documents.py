@@ -99,10 +99,13 @@ def _pieces(record: Any, wanted: Columns, tokenizer: Tokenizer, where: str) -> l
     if not (columns := matching_columns(record, wanted, where)):
         raise no_column(where, wanted, list(record))
     for column in columns:
-        if (value := record[column]) not in (None, "", []):
+        if (value := record[column]) not in (None, "", b"", []):
             break
     else:
         return []
+    if isinstance(value, bytes):  # Impala and Hive do not mark a Parquet column as text.
+        with contextlib.suppress(UnicodeError):
+            value = value.decode()
     if isinstance(value, str) and column_key(column) == "messages":  # as a table's cell holds them
         try:
             value = json.loads(value)

@@ -1,5 +1,6 @@
 """CSV, TSV and Parquet, read a row at a time."""
 
+import contextlib
 import csv
 import functools
 import itertools
@@ -15,6 +16,7 @@ from dropless.messages import DroplessError, notice
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # Never in text.
 MOST_LINES_ABOVE_HEADER = 20
+_BARE_QUOTE = re.compile(r'(?:^|\t) *+[^"\t\ufeff][^"\t]*+"')  # In a cell that does not start with one.
 
 Columns = tuple[str, ...]
 
@@ -83,7 +85,7 @@ def table_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int,
             raise DroplessError(
                 f"{name}, line {line}: broken row ({error}). Close each quoted cell, and double the quotes inside it."
             ) from error
-        if not any(cell.strip() for cell in row) or (len(row) > 1 and [cell.strip() for cell in row] == header):
+        if not any(cell.strip() for cell in row) or (len(row) > 1 and _is_header(row, header)):
             continue
         if (len(row) < len(header) and any(header[len(row) :])) or any(cell.strip() for cell in row[len(header) :]):
             raise DroplessError(
@@ -93,29 +95,40 @@ def table_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int,
         yield line, {column: row[place] for column, place in places.items()}
 
 
+def _is_header(row: list[str], header: list[str]) -> bool:
+    """Files joined with `cat` repeat their header, and keep the byte-order mark before it."""
+    return row[-1].strip() == header[-1] and [cell.strip().lstrip("\ufeff").strip('"') for cell in row] == header
+
+
 def _quotes_its_cells(lines: Iterator[str], dialect: dict[str, Any], columns: int, name: str, above: int) -> bool:
     """Spreadsheets quote the cells of a TSV file, and most scripts do not.
 
-    Two stray quotation marks can pass for one cell of several lines. That is undecidable if each line is also a whole
-    row, and no mark is doubled.
+    A file that quotes nothing has a whole row on each line. One that quotes doubles its marks, and leaves none bare.
+    Two stray marks can pass for one cell of several lines, which is undecidable without a sign that the file quotes.
     """
-    could_be_unquoted, long_cell = columns > 1, 0
+    whole_rows, doubled, bare, long_cell, line = True, False, False, 0, ""
 
     def watched() -> Iterator[str]:
-        nonlocal could_be_unquoted
+        nonlocal whole_rows, doubled, line
         for line in lines:
-            if '""' in line or (line.strip() and line.count("\t") != columns - 1):
-                could_be_unquoted = False
+            if whole_rows and line.count("\t") != columns - 1 and line.strip():
+                whole_rows = line.rstrip().count("\t") < columns <= line.count("\t")  # Empty cells may follow a row.
+            doubled = doubled or '""' in line
             yield line
 
-    rows = csv.reader(watched(), **dialect)
+    rows, first = csv.reader(watched(), **dialect), 1
     try:
-        for count, _ in enumerate(rows, start=1):
-            if not long_cell and rows.line_num > count:
-                long_cell = above + count
+        for _ in rows:
+            if rows.line_num > first:
+                long_cell = long_cell or above + first
+            elif whole_rows and not bare and '"' in line:
+                bare = _BARE_QUOTE.search(line) is not None
+            first = rows.line_num + 1
     except csv.Error:
         return False
-    if long_cell and could_be_unquoted:
+    if not long_cell:
+        return not (whole_rows and bare)
+    if columns > 1 and whole_rows and (bare or not doubled):
         raise DroplessError(
             f"{name}, line {long_cell}: a quotation mark here may open a cell of several lines, or be part of the "
             "text; the file reads both ways. Save it as CSV or JSON Lines."
@@ -134,11 +147,28 @@ def _find_header(head: list[str], name: str, wanted: Columns) -> tuple[int, str,
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             header = cells(line, delimiter)
             if {column_key(cell) for cell in header if len(cell) < 1000} & {column_key(column) for column in wanted}:
-                if any(line.strip() and not line.lower().startswith("sep=") for line in head[:above]):
+                titles = (n for n, line in enumerate(head[:above]) if line.strip() and line[:4].lower() != "sep=")
+                if (first := next(titles, None)) is not None:
+                    if earlier := _header_over(head[first:], above - first):
+                        raise DroplessError(
+                            f"{no_column(f'{name}, line {first + 1}', wanted, earlier)} "
+                            f"If the header is on line {above + 1}, delete the lines above it."
+                        )
                     notice(f"{name}: the header is on line {above + 1}, and the lines above it are skipped.")
                 return above, delimiter if len(header) > 1 else NO_DELIMITER, header
     above, line = next(((above, line) for above, line in enumerate(head) if line.strip()), (0, ""))
     raise no_column(f"{name}, line {above + 1}", wanted, cells(line, max(DELIMITERS, key=line.count)))
+
+
+def _header_over(lines: list[str], number: int) -> list[str] | None:
+    """The first line's cells, if they head a table that runs through `lines[number]`, whose "text" is then a value."""
+    rows = csv.reader(lines, delimiter=max(DELIMITERS, key=lines[0].count), skipinitialspace=True)
+    with contextlib.suppress(csv.Error):
+        if len(header := next(rows)) > 1 and all(header[1:]):  # pandas leaves its index's column unnamed.
+            for _ in itertools.takewhile(lambda row: len(row) == len(header), rows):
+                if rows.line_num > number:
+                    return header
+    return None
 
 
 def parquet_records(path: Path, name: str, wanted: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
