@@ -46,6 +46,23 @@ def test_routers_and_the_output_projection_stay_and_the_report_says_why(caplog):
         assert expected in caplog.text
 
 
+def test_the_linear_layers_inside_a_router_stay():
+    moe = container(gate=container(wg=nn.Linear(8, 2)), router_gate=nn.Linear(8, 2), experts=nn.Linear(8, 8))
+    assert dropless.convert(container(moe=moe, gate=container(up=nn.Linear(8, 8)))) == ["moe.experts", "gate.up"]
+
+
+def test_a_shared_module_answers_to_each_of_its_names():
+    shared = nn.Linear(8, 8)
+    model = container(a=shared, b=shared, c=nn.Linear(8, 8))
+    assert dropless.convert(model, exclude="b") == ["c"]
+    assert dropless.convert(model, include="b") == ["a"]
+
+
+def test_an_exclusion_that_names_nothing_is_reported(caplog):
+    dropless.convert(container(attention=nn.Linear(8, 8)), exclude="atention")
+    assert "['atention'], name no linear layer" in caplog.text
+
+
 def test_patterns_override_the_defaults():
     assert dropless.convert(foreign_model(), "mxfp8", include=["*.moe.*", "to_logits"], exclude="experts.1") == [
         "blocks.0.moe.gate",
@@ -76,6 +93,7 @@ def test_our_output_projection_is_refused_as_the_loss_would_pass_it_by():
     ("module", "options", "message"),
     [
         (nn.Linear(4, 4), {"recipe": "fp8"}, "recipe is 'fp8'; use one of float8, "),
+        (nn.Linear(4, 4), {"exclude": len}, "exclude is <built-in function len>; give a name pattern"),
         (nn.ReLU(), {}, "there is no nn.Linear or dropless.MoE in it"),
         (nn.Conv1d(4, 4, 1), {}, "neither an nn.Linear nor the experts"),
         (nn.LazyLinear(4), {}, "no floating-point weights yet"),
@@ -115,7 +133,23 @@ def test_a_subclass_keeps_its_class_and_a_parametrised_weight_is_used():
     expected = layer(x) - layer.bias
     assert dropless.convert(layer, "float8") == [""]
     assert isinstance(layer, Tagged)
-    assert 0.01 < (layer(x) - layer.bias - expected).norm() / expected.norm() < 0.12
+    converted = layer(x)
+    assert 0.01 < (converted - layer.bias - expected).norm() / expected.norm() < 0.12
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    restored = pickle.loads(pickle.dumps(layer))
+    assert isinstance(restored, Tagged)
+    assert torch.equal(restored(x), converted)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_copy_made_while_casts_are_held_follows_its_own_weights(duplicate):
+    layer, x = dropless.MoE(32, 16, 2, 2, shared_experts=1), torch.randn(7, 32)
+    dropless.convert(layer, "float8")
+    with dropless.precision.weights_unchanged(layer):
+        other = duplicate(layer)
+    for weight in (*layer.parameters(), *other.parameters()):
+        weight.data.mul_(2)
+    assert torch.equal(other(x), layer(x))
 
 
 def test_a_layer_on_the_meta_device_converts_and_gives_shapes():

@@ -1,9 +1,12 @@
 """Choose the modules of anyone's model that can run in 8 bits, and convert them in place."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from dropless.messages import DroplessError, logger, notice
 from dropless.moe import Experts
@@ -35,21 +38,23 @@ def convert(
         raise DroplessError(f"recipe is {recipe!r}; use one of {', '.join(RECIPES)}.")
     if not isinstance(module, nn.Module):
         raise DroplessError(f"convert takes a torch.nn.Module, not a {type(module).__name__}.")
-    include, exclude = ([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (include, exclude))
+    include, exclude = _patterns("include", include), _patterns("exclude", exclude)
     usually_left = _usually_left(module)
     chosen, skipped = {}, collections.defaultdict(list)
-    for name, child in module.named_modules():
-        if not _multiplies(child):
-            continue
+    products = _products(module)
+    for child, names in products:
         reason: str | None
-        if matches(name, exclude) or (include and not matches(name, include)):
+        if _any_matches(names, exclude) or (include and not _any_matches(names, include)):
             reason = "left out by the patterns"
         else:
-            reason = (None if include else usually_left(name, child)) or _obstacle(name, child, module)
+            reasons = (
+                (None if include else usually_left(name, child)) or _obstacle(name, child, module) for name in names
+            )
+            reason = next(filter(None, reasons), None)
         if reason is None:
-            chosen[name] = child
+            chosen[names[0]] = child
         else:
-            skipped[reason].append(name)
+            skipped[reason].append(names[0])
 
     left = [f"{_listed(names)} ({reason})" for reason, names in skipped.items()]
     if not chosen:
@@ -61,8 +66,33 @@ def convert(
         report += f" Too thin to gain from 8 bits, and so still multiplied as before: {_listed(spared)}."
     if left:
         report += f" Skipped: {'; '.join(left)}."
-    (notice if spared or left else logger.info)(report)
+    idle = exclude and not any(_any_matches(names, exclude) for _, names in products)
+    if idle:
+        report += f" The patterns to exclude, {exclude}, name no linear layer or experts."
+    (notice if spared or left or idle else logger.info)(report)
     return list(chosen)
+
+
+def _patterns(argument: str, given: Any) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise DroplessError(
+            f"{argument} is {given!r:.100}; give a name pattern, such as 'layers.0', or a list of them."
+        )
+    return patterns
+
+
+def _any_matches(names: list[str], patterns: list[str]) -> bool:
+    return any(matches(name, patterns) for name in names)
+
+
+def _products(root: nn.Module) -> list[tuple[nn.Module, list[str]]]:
+    """Each module that multiplies, with all its names: one that several parents share is converted for all of them."""
+    found: dict[int, tuple[nn.Module, list[str]]] = {}
+    for name, module in root.named_modules(remove_duplicate=False):
+        if _multiplies(module):
+            found.setdefault(id(module), (module, []))[1].append(name)
+    return list(found.values())
 
 
 def _multiplies(module: nn.Module) -> bool:
@@ -101,11 +131,9 @@ def _usually_left(root: nn.Module) -> Callable[[str, nn.Module], str | None]:
         if not isinstance(module, nn.Linear):
             return None
         *owners, attribute = name.split(".")
-        parent = root.get_submodule(".".join(owners))
-        # Elsewhere a `gate` is a third of a gated feed-forward layer, and an `output` belongs to attention.
-        beside_experts = any("expert" in sibling for sibling, _ in parent.named_children())
-        if attribute == "router" or "router" in owners or (attribute in _ROUTERS and beside_experts):
+        if _in_a_router(name, root):
             return "a router"
+        # Inside a block, an `output` belongs to attention.
         outside_blocks = not any(owner.isdigit() for owner in owners)
         named_so = attribute == "lm_head" or (attribute in _OUTPUTS and outside_blocks and module is last)
         if named_so or id(module.weight) in tied or (module is last and module.out_features in vocabularies):
@@ -115,13 +143,44 @@ def _usually_left(root: nn.Module) -> Callable[[str, nn.Module], str | None]:
     return reason
 
 
+def _in_a_router(name: str, root: nn.Module) -> bool:
+    parent = root
+    for part in name.split(".") if name else ():
+        # Elsewhere a `gate` is a third of a gated feed-forward layer.
+        beside_experts = part in _ROUTERS and any("expert" in sibling for sibling, _ in parent.named_children())
+        if beside_experts or "router" in part.split("_"):
+            return True
+        parent = parent.get_submodule(part)
+    return False
+
+
+@functools.cache
+def _8_bit_class(original: type) -> type:
+    """The class that a linear layer or experts of class `original` take. A subclass keeps its own methods."""
+    plain, kind = (nn.Linear, Float8Linear) if issubclass(original, nn.Linear) else (Experts, Float8Experts)
+    if original is plain:
+        return kind
+    if issubclass(original, kind):
+        return original
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:  # pickle cannot find this class by its name
+        return _blank_module, (original,), module.__getstate__()
+
+    return type(original.__name__, (original, kind), {"__reduce_ex__": reduce})
+
+
+def _blank_module(original: type) -> nn.Module:
+    return object.__new__(_8_bit_class(original))
+
+
 def _become_8_bit(module: nn.Module, recipe: str) -> Float8Linear | Float8Experts:
     """Changing the class keeps the module's identity, and with it its hooks, its aliases and FSDP's state."""
-    plain, kind = (nn.Linear, Float8Linear) if isinstance(module, nn.Linear) else (Experts, Float8Experts)
-    if type(module) is plain:
-        module.__class__ = kind
-    elif not isinstance(module, kind):
-        module.__class__ = type(type(module).__name__, (type(module), kind), {})
+    original: type = type(module)
+    if is_parametrized(module) and not is_sharded_by_fsdp(module):
+        # torch removes a parametrisation by stepping back to the first base, so its class has to stay outermost.
+        module.__class__ = type(original.__name__, (_8_bit_class(original.__bases__[0]),), dict(vars(original)))
+    else:
+        module.__class__ = _8_bit_class(original)
     assert isinstance(module, Float8Linear | Float8Experts)
     module.recipe, module.casts = recipe, None
     module.spared = RECIPES[recipe].spares_thin and module.is_thin()

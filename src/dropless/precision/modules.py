@@ -18,10 +18,17 @@ from dropless.precision.recipes import RECIPES, are_thin_experts, is_thin_linear
 from dropless.torch_private import is_sharded_by_fsdp
 
 
+def _state_without_casts(module: nn.Module) -> dict[str, Any]:
+    """For copies and pickles, whose casts no `weights_unchanged` block would ever release."""
+    return nn.Module.__getstate__(module) | {"casts": None}
+
+
 class Float8Linear(nn.Linear):
     recipe: str
     spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
+
+    __getstate__ = _state_without_casts
 
     def is_thin(self) -> bool:
         return is_thin_linear(self.in_features, self.out_features)
@@ -82,6 +89,8 @@ class Float8Experts(Experts):
     recipe: str
     spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
+
+    __getstate__ = _state_without_casts
 
     def is_thin(self) -> bool:
         return are_thin_experts(*self.down.shape[1:])
