@@ -113,8 +113,9 @@ def test_the_experts_compile_as_one_graph():
 def test_experts_that_we_cannot_run_are_refused_when_the_model_is_built(family, changes, reason):
     with pytest.raises(DroplessError, match=reason):
         build(family, "dropless", **changes)
-    with pytest.raises(DroplessError, match=reason):
-        build(family, "eager", **changes).set_experts_implementation("dropless")
+    for request in ("dropless", {"": "dropless"}):
+        with pytest.raises(DroplessError, match=reason):
+            build(family, "eager", **changes).set_experts_implementation(request)
 
 
 def test_a_gate_of_the_models_own_is_refused(monkeypatch):

@@ -87,8 +87,12 @@ def _checked_post_init(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.wraps(_set_experts_implementation)
 def _checked_set_experts_implementation(model: Any, experts_implementation: str | dict[str, str]) -> Any:
-    if experts_implementation == _NAME:
-        _check_model(model)
+    # A dict has a name for each sub-config, and for the whole model under "".
+    names = experts_implementation if isinstance(experts_implementation, dict) else {"": experts_implementation}
+    configs = [getattr(model.config, key, model.config) for key, name in names.items() if name == _NAME]
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and any(part.config is config for config in configs):
+            _check_model(part)
     return _set_experts_implementation(model, experts_implementation)
 
 
