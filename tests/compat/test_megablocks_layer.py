@@ -245,3 +245,10 @@ def test_act_fn_can_return_its_own_backward():
         result, backward = act_fn(matrix, torch.sin, return_grad_fn=True)
     backward(torch.ones_like(result.data))
     torch.testing.assert_close(matrix.grad.data, matrix.data.cos())
+
+
+def test_an_activation_that_changes_under_the_fused_kernels_is_refused():
+    layer = build(mlp_impl="grouped")
+    layer.args.activation_fn = F.relu
+    with pytest.raises(DroplessError, match="activation_fn has changed since this dMoE was built with silu"):
+        layer(torch.randn(3, 8))

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from dropless.compat.activations import fused_activation
 from dropless.compat.megablocks.arguments import Arguments, local_shard, parameter_dtype
 from dropless.kernels.experts import apply_experts
+from dropless.messages import DroplessError
 from dropless.sparse import Matrix, dsd, mul, sdd
 
 
@@ -96,6 +97,11 @@ class GroupedMLP(_ExpertWeights):
         self.activation: Any = fused_activation(args.activation_fn)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, live_pairs: int | None = None) -> Tensor:
+        if not torch.compiler.is_compiling() and fused_activation(self.args.activation_fn) != self.activation:
+            raise DroplessError(
+                f"activation_fn has changed since this dMoE was built with {self.activation}. "
+                "Set it first, and give layers that differ their own Arguments."
+            )
         shape = (self.shard.experts, self.shard.features, self.args.hidden_size)
         gate_up, down = self._local(self.w1).reshape(shape), self._local(self.w2).reshape(shape).mT
         if self.gated:
