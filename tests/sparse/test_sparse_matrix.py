@@ -92,3 +92,18 @@ def test_stks_random_matrices_have_the_given_sparsity():
     dense = stk.ops.to_dense(matrix)
     assert (dense.shape, dense.dtype, dense.count_nonzero()) == ((2, 8, 16), torch.float16, 64)
     torch.testing.assert_close(stk.ops.sum(matrix), dense.sum())
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2), (3, 1, 1), (3, 1, 2)])
+def test_data_that_was_replaced_by_another_shape_is_refused_before_a_kernel_reads_it(shape):
+    matrix = sparse.to_sparse(DENSE, 2)
+    matrix.data = torch.ones(shape)
+    with pytest.raises(DroplessError, match="does not fit its topology"):
+        sparse.dsd(matrix, DENSE)
+
+
+def test_a_tensor_and_a_matrix_in_each_others_place_are_named():
+    matrix = sparse.to_sparse(DENSE, 2)
+    for call, operands in ((sparse.to_dense, [DENSE]), (sparse.to_sparse, [matrix]), (sparse.mul, [matrix, DENSE])):
+        with pytest.raises(DroplessError, match=r"got a (Tensor for a Matrix|Matrix for a Tensor)"):
+            call(*operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -153,8 +154,22 @@ def _block_grid(shape: torch.Size, blocking: int) -> tuple[int, int]:
     return shape[:-1].numel() // blocking, shape[-1] // blocking
 
 
+def check_kinds(call: str, *operands: tuple[Any, type]) -> None:
+    """Refuse a Tensor in the place of a Matrix, or the reverse, and a Matrix whose `data` was replaced by a misfit."""
+    for operand, kind in operands:
+        if not isinstance(operand, kind):
+            kinds = ", ".join(kind.__name__ for _, kind in operands)
+            raise DroplessError(f"{call} takes ({kinds}); it got a {type(operand).__name__} for a {kind.__name__}.")
+        if isinstance(operand, Matrix):
+            blocks, shape = operand.row_indices.shape[0], operand.data.shape
+            columns = operand.shape[-1] if operand.is_contiguous() else operand.shape[0]
+            if shape != (blocks, shape[-1], shape[-1]) or (operand.offsets_t.shape[0] - 1) * shape[-1] != columns:
+                raise DroplessError(f"{call} got a Matrix whose data, {tuple(shape)}, does not fit its topology.")
+
+
 def to_dense(matrix: Matrix) -> Tensor:
     """The matrix as a tensor, with zeros outside its blocks."""
+    check_kinds("to_dense(matrix)", (matrix, Matrix))
     if not matrix.is_contiguous():
         return to_dense(matrix.t()).t().contiguous()
     grid = matrix.data.new_zeros(*_block_grid(matrix.shape, matrix.blocking), matrix.blocking, matrix.blocking)
@@ -164,6 +179,7 @@ def to_dense(matrix: Matrix) -> Tensor:
 
 def to_sparse(dense: Tensor, blocking: int = 1) -> Matrix:
     """The blocks of `dense` that are not all zeros."""
+    check_kinds("to_sparse(dense)", (dense, Tensor))
     block_rows, block_columns = _block_grid(dense.shape, blocking)
     grid = dense.reshape(block_rows, blocking, block_columns, blocking).transpose(1, 2)
     rows, columns = (grid != 0).any(dim=(2, 3)).nonzero(as_tuple=True)
@@ -174,6 +190,7 @@ def to_sparse(dense: Tensor, blocking: int = 1) -> Matrix:
 
 def mul(a: Matrix, b: Matrix) -> Matrix:
     """The element-wise product of two matrices that store the same blocks."""
+    check_kinds("mul(a, b)", (a, Matrix), (b, Matrix))
     if a.is_contiguous() != b.is_contiguous():
         a, b = a.contiguous(), b.contiguous()
     indices = ((a.row_indices, b.row_indices), (a.column_indices, b.column_indices))

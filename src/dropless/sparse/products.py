@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dropless.kernels.backend import backend_name
 from dropless.messages import DroplessError
-from dropless.sparse.matrix import Matrix
+from dropless.sparse.matrix import Matrix, check_kinds
 from dropless.sparse.topology import Topology
 
 
@@ -42,10 +42,7 @@ def _size(operand: Tensor | Matrix) -> str:
 
 
 def _check_operands(call: str, *operands: tuple[Any, type]) -> None:
-    for operand, kind in operands:
-        if not isinstance(operand, kind):
-            kinds = ", ".join(kind.__name__ for _, kind in operands)
-            raise DroplessError(f"{call} takes ({kinds}); it got a {type(operand).__name__} for a {kind.__name__}.")
+    check_kinds(call, *operands)
     a, b, *topology = (operand for operand, _ in operands)
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         raise DroplessError(f"{call} cannot multiply {_size(a)} by {_size(b)}; it takes m x k and k x n.")
