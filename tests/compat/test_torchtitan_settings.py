@@ -178,6 +178,9 @@ MODULES = {
         ("float8", "float8_rowwise", "qkv out dense shared routed"),
         ("quantize.linear.mx --mx.filter_fqns output,attention.wk,w2", "mxfp8", "out shared"),
         ("quantize.linear.mx --mx.filter_fqns layers.0 layers.1.moe", "mxfp8", "qkv out"),
+        ("quantize.linear.mx --mx.filter_fqns .0.,1.attention.wo", "mxfp8", "qkv shared"),
+        ("mx --mx.filter_fqns lm_head,layers.1.moe.router,moe.experts", "mxfp8", "qkv out dense shared routed"),
+        ("quantize.linear.mx --mx.filter_fqns wo --quantize.exclude layers.0", "mxfp8", "qkv shared"),
         ("mx --quantize.recipe float8", "float8", ""),
     ],
 )

@@ -51,7 +51,9 @@ _LINEARS = [
 ]
 _EXPERTS = [("moe.experts", "moe.experts")]
 _ALL_LINEARS = ("layers.*.attention.*", "layers.*.feed_forward.*", "layers.*.moe.shared_experts.*")
-_NEVER_CONVERTED = ("output", "moe.router.gate")
+# A filter may name these too, though no linear converter touches them here.
+_OUTPUTS = ("output", "lm_head")
+_NOT_LINEARS = [("moe.router.gate", "moe.router"), *_EXPERTS]
 _AUTOMATIC_FILTER = "auto_filter_small_kn"
 
 
@@ -86,9 +88,14 @@ def take_converters(settings: dict[str, Any], unused: dict[str, str]) -> None:
 
     recipe = _float8_recipe(recipe_name, bool(expert_names), linears) if kind == "float8" else _mx_recipe(recipe_name)
     settings["quantize.recipe"] = recipe
-    for key, patterns in (("quantize.include", include), ("quantize.exclude", exclude)):
-        if not settings.get(key):
-            settings[key] = patterns
+    if settings.get("quantize.include"):
+        notice("quantize.include chooses the modules to convert, in place of model.converters and its fqns.")
+    else:
+        settings["quantize.include"] = include
+    settings["quantize.exclude"] = [
+        *exclude,
+        *convert_value("quantize.exclude", settings.get("quantize.exclude", ()), _Names),
+    ]
 
 
 def _float8_recipe(name: str | None, experts: bool, linears: bool) -> str:
@@ -118,12 +125,10 @@ def _filtered(key: str, names: _Names, unused: dict[str, str]) -> list[str]:
     """Patterns for the linear layers that stay in high precision."""
     if _AUTOMATIC_FILTER in names:
         unused[f"{_AUTOMATIC_FILTER} in {key}"] = "name the layers that are too small to gain"
-    if not any(name in "output" for name in names):
+    if not any(name in output for name in names for output in _OUTPUTS):
         notice("The output projection and the routers stay in high precision, whatever filter_fqns lists.")
     names = tuple(name for name in names if name != _AUTOMATIC_FILTER)
-    names = tuple(
-        name for name in names if not any(name in kept for kept in _NEVER_CONVERTED) or _match(name, _LINEARS)
-    )
+    names = tuple(name for name in names if _match(name, _LINEARS) or not _is_never_converted(name))
     matched = {theirs for name in names for theirs, _ in _match(name, _LINEARS)}
     fused = {ours for theirs, ours in _LINEARS if theirs in matched and ours.endswith(("qkv", "gate_up"))}
     if also := sorted({theirs for theirs, ours in _LINEARS if ours in fused} - matched):
@@ -131,10 +136,15 @@ def _filtered(key: str, names: _Names, unused: dict[str, str]) -> list[str]:
     return _patterns(key, names, _LINEARS)
 
 
+def _is_never_converted(name: str) -> bool:
+    return any(name in outside for outside in (*_OUTPUTS, "tok_embeddings")) or bool(_match(name, _NOT_LINEARS))
+
+
 def _split(name: str) -> tuple[str | None, str]:
     """torchtitan matches by substring, so `layers.1` is also `layers.10`. Returns the layers' pattern and the rest."""
-    if found := re.fullmatch(r"layers\.(\d+)(\.(.*))?", name):
-        return (found[1], found[3]) if found[2] else (f"{found[1]}*", "")
+    if "." in name and (found := re.fullmatch(r"(layers\.|\.|)(\d+)(\.|$)(.*)", name)):
+        before, number, after, rest = found.groups()
+        return f"{'' if before else '*'}{number}{'' if after else '*'}", rest
     return None, name
 
 
