@@ -10,6 +10,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import dropless
@@ -103,7 +107,52 @@ def test_a_compiled_layer_serves_every_routing_with_one_graph():
     run_ranks(2, compiled_routings)
 
 
+def under_ddp():
+    whole = dropless.MoE(DIM, 8, 4, 2)
+    x = torch.randn(2, 5, DIM)
+    whole(x).square().mean().backward()
+    for wrap in (lambda layer: layer, lambda layer: torch.compile(layer, backend="eager")):
+        layer = sharded_copy(whole)
+        layer.zero_grad()
+        wrapped = DistributedDataParallel(wrap(layer))
+        with torch.compiler.set_stance("force_eager"):
+            wrapped(x[dist.get_rank()]).square().mean().backward()
+        assert_close(layer.router.weight.grad, whole.router.weight.grad)
+        assert_close(layer.experts.down.grad, whole.experts.down.grad.chunk(2)[dist.get_rank()])
+
+
+def test_ddp_neither_overwrites_nor_averages_the_experts():
+    run_ranks(2, under_ddp)
+
+
+def saved_and_loaded(folder):
+    whole = dropless.MoE(DIM, 8, 4, 2)
+    dcp.save(sharded_copy(whole).state_dict(), checkpoint_id=folder)
+    for layer in (sharded_copy(dropless.MoE(DIM, 8, 4, 2)), dropless.MoE(DIM, 8, 4, 2)):
+        state = copy.deepcopy(layer.state_dict())
+        dcp.load(state, checkpoint_id=folder)
+        layer.load_state_dict(state)
+        x = torch.randn(20, DIM)
+        assert_close(layer(x), whole(x))
+    layer = sharded_copy(dropless.MoE(DIM, 8, 4, 2))
+    layer.load_state_dict(whole.state_dict())
+    assert_close(layer(x), whole(x))
+
+
+def test_a_distributed_checkpoint_holds_every_ranks_experts(tmp_path):
+    run_ranks(2, saved_and_loaded, tmp_path)
+
+
 def refusals():
+    cpus = init_device_mesh("cpu", (2,))
+    with pytest.raises(DroplessError, match="before wrapping"):
+        shard_experts(fully_shard(dropless.MoE(DIM, 8, 4, 1), mesh=cpus))
+    with pytest.raises(DroplessError, match="before wrapping"):
+        shard_experts(DistributedDataParallel(dropless.MoE(DIM, 8, 4, 1)))
+    with pytest.raises(DroplessError, match="ignored_params"):
+        fully_shard(sharded_copy(dropless.MoE(DIM, 8, 4, 1)), mesh=cpus)(torch.randn(3, DIM))
+    with pytest.raises(DroplessError, match="that this rank is in"):
+        shard_experts(dropless.MoE(DIM, 8, 4, 1), dist.GroupMember.NON_GROUP_MEMBER)
     with pytest.raises(DroplessError, match=r"2 ranks cannot share the 3 experts.*1, 3"):
         shard_experts(dropless.MoE(DIM, 8, 3, 1))
     with pytest.raises(DroplessError, match=r"no dropless\.MoE"):

@@ -1,11 +1,16 @@
 """Expert parallelism for a `MoE` layer in anyone's model."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from dropless.messages import DroplessError
 from dropless.moe import MoE
 from dropless.parallel.dispatch import Dispatcher
+from dropless.torch_private import group_named, is_sharded_by_fsdp
 
 
 def shard_experts(
@@ -17,12 +22,16 @@ def shard_experts(
     and make the optimizer afterwards. Ranks then call each layer together, with any number of tokens each.
 
     Returns the experts' new parameters. Their gradients need no reduction over `group`: they are already the mean of
-    what each rank's loss gives, as DDP and FSDP leave the others, or the sum if `average` is false.
+    what each rank's loss gives, as DDP and FSDP leave the others, or the sum if `average` is false. A
+    `DistributedDataParallel` around `model` leaves them alone. In `state_dict` they are DTensors.
     """
     if not dist.is_initialized():
         raise DroplessError("shard_experts needs a process group; call torch.distributed.init_process_group first.")
-    group = group or dist.group.WORLD
-    assert group is not None
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise DroplessError(
+            f"group is {group!r:.80}; it must be a process group that this rank is in, such as mesh.get_group()."
+        )
     ranks, rank = group.size(), group.rank()
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
     if not layers:
@@ -30,6 +39,8 @@ def shard_experts(
     for name, layer in layers.items():
         if isinstance(layer.dispatcher, Dispatcher):
             raise DroplessError(f"The experts of {name} are sharded already.")
+        if is_sharded_by_fsdp(layer.experts) or isinstance(model, nn.parallel.DistributedDataParallel):
+            raise DroplessError(f"The experts of {name} belong to FSDP or DDP; call shard_experts before wrapping.")
         if (count := len(layer.experts.down)) % ranks:
             sizes = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
             raise DroplessError(f"{ranks} ranks cannot share the {count} experts of {name}; these can: {sizes}.")
@@ -40,5 +51,59 @@ def shard_experts(
             local = nn.Parameter(whole.detach().chunk(ranks)[rank].clone(), whole.requires_grad)
             setattr(layer.experts, name, local)
             sharded.add(local)
-        layer.dispatcher = Dispatcher(group, divide_gradients_by=ranks if average else 1)
+        layer.dispatcher = _CheckedDispatcher(group, divide_gradients_by=ranks if average else 1)
+        layer.register_state_dict_post_hook(_save_as_shards)
+        layer.register_load_state_dict_pre_hook(_load_own_shard)
+
+    # DDP would copy the first rank's experts over the others', and average the gradients of different experts.
+    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in sharded]
+    _hide_from_ddp(model, names)
     return sharded
+
+
+def _hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    """Also from a DDP around `torch.compile(model)`, which passes on the attribute but prefixes the names."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *(f"_orig_mod.{name}" for name in names)])
+
+
+class _CheckedDispatcher(Dispatcher):
+    def __call__(
+        self, experts: Any, x: Tensor, ids: Tensor, weights: Tensor, shared: Callable[[], Tensor] | None
+    ) -> Tensor:
+        # Experts with an FSDP group of their own, which has `unshard`, are spread over the ranks that hold the same.
+        if is_sharded_by_fsdp(experts) and not hasattr(experts, "unshard"):
+            raise DroplessError(
+                "FSDP took different ranks' experts for copies of one another, and mixed them. Pass what "
+                "shard_experts returns to each fully_shard, as ignored_params."
+            )
+        return super().__call__(experts, x, ids, weights, shared)
+
+
+def _save_as_shards(layer: MoE, state: dict[str, Any], prefix: str, _: object) -> None:
+    """`torch.distributed.checkpoint` takes plain tensors for replicas, and would keep one rank's experts."""
+    from torch.distributed.tensor import DTensor, Shard  # slow to import
+
+    assert isinstance(layer.dispatcher, Dispatcher)
+    for key in _plain_keys(layer, prefix):
+        if not isinstance(local := state[key], nn.Parameter):  # with `keep_vars`, the parameter itself is wanted
+            device_type = "cpu" if local.is_meta else local.device.type
+            mesh = DeviceMesh.from_group(group_named(layer.dispatcher.group), device_type)
+            state[key] = DTensor.from_local(local, mesh, [Shard(0)], run_check=False)
+
+
+def _load_own_shard(layer: MoE, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """From a DTensor, or from all the experts. This rank's alone are taken as they are."""
+    assert isinstance(layer.dispatcher, Dispatcher)
+    group = group_named(layer.dispatcher.group)
+    for key in state.keys() & _plain_keys(layer, prefix):
+        if hasattr(state[key], "to_local"):
+            state[key] = state[key].to_local()
+        if len(state[key]) == len(layer.router.selection_bias):
+            state[key] = state[key].chunk(group.size())[group.rank()].clone()
+
+
+def _plain_keys(layer: MoE, prefix: str) -> list[str]:
+    """Of the experts' parameters, unless FSDP has made DTensors of them."""
+    keys = [key for key, _ in layer.experts.named_parameters(f"{prefix}experts")]
+    return [] if is_sharded_by_fsdp(layer.experts) else keys
