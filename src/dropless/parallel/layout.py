@@ -57,13 +57,6 @@ class Layout:
                 f"{SETTINGS['expert_tensor']} is {self.expert_tensor}; it must be 1 or the tensor degree, "
                 f"which is {self.tensor}."
             )
-        if self._expert_ranks % self.expert:
-            raise self._refusal(
-                "expert",
-                f"does not divide shard × context × tensor / expert tensor = {self.shard} × {self.context} × "
-                f"{self.tensor} / {self.expert_tensor} = {self._expert_ranks}",
-                self._expert_ranks,
-            )
 
     @classmethod
     def for_world(cls, world_size: int, *, shard: int = -1, **fields: Any) -> Self:
@@ -105,15 +98,22 @@ class Layout:
     def check(self, config: ModelConfig, local_batch_size: int | None = None) -> None:
         """Refuse a model, or a batch, that this layout cannot divide."""
         if config.n_heads % self.tensor:
-            raise self._refusal("tensor", f"does not divide the model's {config.n_heads} heads", config.n_heads)
+            reason = f"does not divide the model's {config.n_heads} heads"
+            raise self._refusal("tensor", reason, math.gcd(config.n_heads, self.shard * self.tensor))
+        most_expert = math.gcd(config.num_experts if config.moe_layers else 0, self._expert_ranks)
+        if self._expert_ranks % self.expert:
+            reason = (
+                f"does not divide shard × context × tensor / expert tensor = {self.shard} × {self.context} × "
+                f"{self.tensor} / {self.expert_tensor} = {self._expert_ranks}"
+            )
+            raise self._refusal("expert", reason, most_expert)
         widths = [("tensor", "vocab_size", config.vocab_size)]
         if len(config.moe_layers) < config.n_layers:
             widths.append(("tensor", "hidden_dim", config.hidden_dim))
         if config.moe_layers:
             widths.append(("expert_tensor", "expert_dim", config.expert_dim))
             if config.num_experts % self.expert:
-                reason = f"does not divide the model's {config.num_experts} experts"
-                raise self._refusal("expert", reason, math.gcd(config.num_experts, self._expert_ranks))
+                raise self._refusal("expert", f"does not divide the model's {config.num_experts} experts", most_expert)
         elif self.expert * self.expert_tensor > 1:
             notice("The model has no experts, so the expert degrees have no effect.")
         for field, name, width in widths:
@@ -154,17 +154,24 @@ class Layout:
                 )
         if (stages := deal(count)) is None:
             most = max(count for count in range(1, n_layers + 3) if deal(count))
+            degrees = (degree for degree in range(2, most + 1) if self.shard * self.pipeline % degree == 0)
+            lower = max((degree for degree in degrees if deal(degree * (1 + interleaved))), default=1)
+            advice = f"Lower the degree to {lower}" + ", or use 1F1B, which has one stage on each rank" * interleaved
+            if self.layers_per_stage is not None and lower >= self.pipeline:
+                advice = f"Leave {SETTINGS['layers_per_stage']} unset"
             raise DroplessError(
                 f"{SETTINGS['pipeline']} is {self.pipeline}, which with {self.schedule} makes {count} stages, but "
-                f"{n_layers} layers fill at most {most}. Lower the degree"
-                + (", or use 1F1B, which has one stage on each rank." if interleaved else f" to {most}.")
+                f"{n_layers} layers fill at most {most}. {advice}."
             )
         return stages
 
     def _refusal(self, field: str, reason: str, must_divide: int) -> DroplessError:
         value = getattr(self, field)
         nearest = _nearest(value, must_divide, lambda candidate: must_divide % candidate == 0)
-        return DroplessError(f"{SETTINGS[field]} is {value}, which {reason}. The nearest that would: {nearest}.")
+        return DroplessError(
+            f"{SETTINGS[field]} is {value}, which {reason}. "
+            f"The nearest that would work on {self.world_size} rank{'s' * (self.world_size > 1)}: {nearest}."
+        )
 
 
 def _nearest(value: int, most: int, works: Callable[[int], bool]) -> str:
