@@ -101,6 +101,12 @@ def test_every_flavour_has_a_format():
     }
 
 
+@pytest.mark.parametrize("name", ["llama3", "deepseek_v3"])
+def test_a_width_that_transformers_would_not_load_is_refused(name):
+    with pytest.raises(DroplessError, match=r"model.dim \(26\) to be a multiple of model.n_heads \(4\)"):
+        export_type(shrunk(name, "debugmodel", dim=26, n_heads=4, head_dim=8))
+
+
 def test_a_model_that_no_format_computes_is_refused_by_its_setting():
     with pytest.raises(DroplessError, match=r"nearest, qwen3_moe, cannot express model.shared_experts = 1$"):
         export_type(shrunk("qwen3", "moe_1b", shared_experts=1))

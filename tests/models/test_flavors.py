@@ -74,6 +74,7 @@ def test_a_config_survives_json():
         ({"head_dim": 7}, "model.head_dim is 7"),
         ({"top_k": 33}, "only 32 experts"),
         ({"groups": 5}, "model.groups"),
+        ({"groups": 32, "top_groups": 16}, "model.group_score is 'top2', but each group has one expert"),
         ({"score": "tanh"}, "one of softmax, sigmoid"),
         ({"aux_loss": -1}, "model.aux_loss"),
         ({"n_dense_layers": 1, "hidden_dim": 0}, "model.hidden_dim"),

@@ -153,6 +153,8 @@ class ModelConfig:
         reachable = self.num_experts // self.groups * self.top_groups
         if self.top_k > reachable:
             raise DroplessError(f"model.top_k is {self.top_k}, but a token can choose among only {reachable} experts")
+        if self.top_groups < self.groups == self.num_experts and self.group_score == "top2":
+            raise DroplessError("model.group_score is 'top2', but each group has one expert; use 'max' or fewer groups")
 
     @property
     def kv_heads(self) -> int:

@@ -14,6 +14,7 @@ _ROUTING = (
     "weight_before_experts",
 )  # fmt: skip
 _LATENT = ("q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_HEADS_DIVIDE_DIM = ("llama", "deepseek_v2")  # or transformers refuses the config, whatever a head's width
 
 
 def export_type(config: ModelConfig) -> str:
@@ -26,6 +27,11 @@ def export_type(config: ModelConfig) -> str:
             continue
         misses[model_type] = [key for key in wanted if wanted[key] != got.get(key)]
         if not misses[model_type]:
+            if model_type in _HEADS_DIVIDE_DIM and config.dim % config.n_heads:
+                raise DroplessError(
+                    f"transformers' {model_type} needs model.dim ({config.dim}) to be a multiple of model.n_heads "
+                    f"({config.n_heads}), so this model cannot be exported"
+                )
             return model_type
     message = "no architecture of transformers computes this model, so it cannot be exported"
     if misses:
