@@ -242,6 +242,9 @@ def test_only_the_input_and_h_are_kept_at_full_width():
         ({"dim": 0}, "dim is 0"),
         ({"expert_dim": 8.0}, "expert_dim is 8.0"),
         ({"route_scale": float("nan")}, "route_scale is nan"),
+        ({"groups": 2, "top_groups": 1.0}, "top_groups is 1.0"),
+        ({"dim": None}, "dim is None"),
+        ({"aux_loss": "1e-2"}, "aux_loss is '1e-2'"),  # as YAML reads it
         ({"score": "tanh"}, "score is 'tanh'"),
         ({"groups": 3}, "groups is 3"),
         ({"groups": 4, "top_groups": 5}, "top_groups is 5"),

@@ -66,11 +66,12 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _at_least(1, dim=dim, expert_dim=expert_dim, num_experts=num_experts)
         whole = {"dim": dim, "expert_dim": expert_dim, "num_experts": num_experts, "top_k": top_k}
-        for name, value in (whole | {"shared_experts": shared_experts, "groups": groups}).items():
+        whole |= {"shared_experts": shared_experts, "groups": groups, "top_groups": top_groups}
+        for name, value in whole.items():
             if not isinstance(value, numbers.Integral):
                 raise DroplessError(f"{name} is {value!r}; it must be an integer.")
+        _at_least(1, dim=dim, expert_dim=expert_dim, num_experts=num_experts)
         _at_least(0, route_scale=route_scale)
         _at_least(0, shared_experts=shared_experts, aux_loss=aux_loss, z_loss=z_loss, bias_rate=bias_rate)
         self.dim = dim
@@ -131,5 +132,5 @@ def _follow_router(layer: MoE, _: object) -> None:
 
 def _at_least(least: int, **settings: float) -> None:
     for name, value in settings.items():
-        if not least <= value < math.inf:
-            raise DroplessError(f"{name} is {value}; it must be at least {least}.")
+        if value is None or isinstance(value, str) or not least <= value < math.inf:
+            raise DroplessError(f"{name} is {value!r}; it must be a number, at least {least}.")
