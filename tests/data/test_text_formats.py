@@ -155,7 +155,7 @@ BROKEN = [
     ("a.tsv", b'id\ttext\n1\t"A quotation\n2\tgoes on\t\n3\tends"\n', "line 2: a quotation mark here may"),
     ("a.csv", b"id,type,body\n1,image,A cat\n2,text,Hello\n", "line 1: there is no column.*'type'.*on line 3"),
     ("a.csv", b',body\n0,"A list:\ntext\nimages"\n', "line 1: there is no column.*'', 'body'"),
-    ("a.xlsx", b"PK\x03\x04\x14\0", "a.xlsx is an archive or an Office file"),
+    ("a.xlsx", b"PK\x03\x04\x14\0", "a.xlsx is an archive"),
     ("a.jsonl", GOOD * 2 + b'{"text": "open\n' + GOOD, "a.jsonl, line 3: broken JSON"),
     ("a.jsonl", GOOD + b'{"text": "x"\n' + GOOD, r"line 2: broken JSON.*seen on line 3"),
     ("a.jsonl", GOOD + b"\n" + b'{"text": "cut of', "line 3: broken JSON"),

@@ -31,6 +31,17 @@ def written(monkeypatch):
     return names
 
 
+@pytest.mark.parametrize("character", ["a", "数"])
+def test_batches_hold_as_many_bytes_in_any_script_and_keep_their_order(cache, tmp_path, monkeypatch, character):
+    documents = [f"{n:02}" + character * (66 // len(character.encode())) for n in range(12)]  # 100 with PIECE_COST
+    monkeypatch.setattr(token_cache, "BATCH_BYTES", 300)
+    tokenizer, sizes = load_tokenizer(None), []
+    encode = tokenizer.encode_pieces
+    monkeypatch.setattr(tokenizer, "encode_pieces", lambda pieces: (sizes.append(len(pieces)), encode(pieces))[1])
+    assert stream_tokens(write_jsonl(tmp_path / "a.jsonl", documents), tokenizer) == as_bytes(documents)
+    assert sizes == [3, 3, 3, 3]
+
+
 def test_shards_are_tokenised_as_needed_and_once(cache, corpus, written):
     data = open_small(corpus)
     data.batch([0])

@@ -44,7 +44,10 @@ def text_blocks(path: Path, name: str) -> Iterator[str]:
     if head.startswith(b"version https://git-lfs"):
         raise DroplessError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if head.startswith(b"PK\x03\x04") or head[257:263] == b"ustar\0" or head[257:265] == b"ustar  \0":
-        raise DroplessError(f"{name} is an archive or an Office file. Unpack it, or save it as text or CSV.")
+        raise DroplessError(
+            f"{name} is an archive, as .zip, .tar, .xlsx, .npz and .pt files are. "
+            "Unpack it, or save it as text, CSV or a .npy file of tokens."
+        )
     line, is_first = 1, True
     for block in itertools.chain([head], blocks, [b""]):
         try:

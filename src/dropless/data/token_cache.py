@@ -26,7 +26,7 @@ from dropless.data.tokenizer import Tokenizer
 from dropless.messages import DroplessError
 
 SHARD_CHARACTERS = 1 << 24
-BATCH_CHARACTERS = 1 << 20
+BATCH_BYTES = 1 << 20  # The tokenizer's memory goes by bytes, of which a Chinese character has three.
 PIECE_COST = 32  # Added to each piece's length, so that very short documents cannot fill memory.
 
 # Magic, CRC-32 of the rest of the file, bytes per token, tokens, documents. Then the documents' starts (int64), the
@@ -95,7 +95,7 @@ class TextPart:
     def _cut_text(self) -> int:
         count = 0
         with progress_bar(f"Reading {self._name}", None):
-            for pieces in _batches(self._read(), SHARD_CHARACTERS):
+            for pieces in _batches(self._read(), SHARD_CHARACTERS, len):
                 if _map_tokens(self._path(count, "tokens")) is None:
                     compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
                     store.write(self._path(count, "text"), compressor.compress(json.dumps(pieces).encode()))
@@ -127,7 +127,7 @@ class TextPart:
         tokens, trained, lengths = [], [], []
         label = f"Tokenising {self._name}, shard {number + 1} of {self.shard_count()}"
         with progress_bar(label, len(pieces)) as advance, _overlapping_map() as each:
-            for ids, counts, flags in each(self._tokenizer.encode_pieces, _batches(pieces, BATCH_CHARACTERS)):
+            for ids, counts, flags in each(self._tokenizer.encode_pieces, _batches(pieces, BATCH_BYTES, _utf8_length)):
                 if stop.is_set():
                     return
                 tokens.append(ids.astype(dtype))
@@ -146,12 +146,16 @@ class TextPart:
         self._path(number, "text").unlink(missing_ok=True)
 
 
-def _batches(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
+def _utf8_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _batches(pieces: Iterable[Piece], limit: int, length: Callable[[str], int]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece.text) + PIECE_COST
-        if size >= characters:
+        size += length(piece.text) + PIECE_COST
+        if size >= limit:
             yield batch
             batch, size = [], 0
     if batch:
