@@ -141,9 +141,14 @@ def test_a_subclass_keeps_its_class_and_a_parametrised_weight_is_used():
     assert torch.equal(restored(x), converted)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
-def test_a_copy_made_while_casts_are_held_follows_its_own_weights(duplicate):
+@pytest.mark.parametrize(
+    ("duplicate", "parametrised"),
+    [(copy.deepcopy, False), (copy.deepcopy, True), (lambda layer: pickle.loads(pickle.dumps(layer)), False)],
+)
+def test_a_copy_made_while_casts_are_held_follows_its_own_weights(duplicate, parametrised):
     layer, x = dropless.MoE(32, 16, 2, 2, shared_experts=1), torch.randn(7, 32)
+    if parametrised:
+        nn.utils.parametrize.register_parametrization(layer.shared_experts.down, "weight", nn.Tanh())
     dropless.convert(layer, "float8")
     with dropless.precision.weights_unchanged(layer):
         other = duplicate(layer)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from dropless.kernels.experts import operands
 from dropless.kernels.float8.casts import cast_weight, quantize_both_ways
@@ -119,10 +120,12 @@ class Float8Experts(Experts):
 def weights_unchanged(model: nn.Module) -> Iterator[None]:
     """Promise not to change `model`'s weights inside, so that they are cast once for all microbatches.
 
-    The casts take two bytes a weight until the block ends. Weights that FSDP shards are still cast at each call.
+    The casts take two bytes a weight until the block ends. Weights that FSDP shards, or that a parametrisation
+    computes, are still cast at each call.
     """
     converted = (module for module in model.modules() if isinstance(module, Float8Linear | Float8Experts))
-    held = [module for module in converted if not (module.casts or is_sharded_by_fsdp(module) or module.spared)]
+    wanting = (module for module in converted if not (module.casts or module.spared))
+    held = [module for module in wanting if not (is_sharded_by_fsdp(module) or is_parametrized(module))]
     try:
         for module in held:
             module.casts = module.cast_weights(transposed=torch.is_grad_enabled())
