@@ -83,6 +83,8 @@ LAYOUTS = {
     "tabs.csv": table("\t"),
     "excel.csv": "sep=;\n" + table(";", quoting=csv.QUOTE_ALL) + ";\n;\n",
     "titled.csv": "Export of Monday,\n\n" + table().replace("id,text", "ID, TEXT ", 1),
+    "titled_like_a_column.csv": "Text\n\n" + table(),
+    "titled_like_another_column.csv": "Messages;\n" + table(";"),
     "one_column.csv": table(";", columns=["text"]),
     "joined.csv": table().replace("\n3,", "\nid,text\n3,"),
     "joined_with_marks.csv": table().replace("\n3,", '\n\ufeff"id","text"\n3,'),

@@ -138,26 +138,37 @@ def _quotes_its_cells(lines: Iterator[str], dialect: dict[str, Any], columns: in
 
 def _find_header(head: list[str], name: str, wanted: Columns) -> tuple[int, str, list[str]]:
     """The first line that names a wanted column: how many lines are above it, its delimiter and its cells."""
+    filled = [(above, line) for above, line in enumerate(head) if line.strip()] or [(0, "")]
+    for (above, line), (_, below) in itertools.pairwise([*filled, (0, "")]):
+        delimiter, header = _as_header(line, wanted)
+        is_title = sum(map(bool, header)) == 1 and sum(map(bool, _as_header(below, wanted)[1])) > 1  # like "Messages"
+        if not header or is_title:
+            continue
+        first = next((number for number, title in filled if title[:4].lower() != "sep="), above)
+        if first < above:
+            if earlier := _header_over(head[first:], above - first):
+                raise DroplessError(
+                    f"{no_column(f'{name}, line {first + 1}', wanted, earlier)} "
+                    f"If the header is on line {above + 1}, delete the lines above it."
+                )
+            notice(f"{name}: the header is on line {above + 1}, and the lines above it are skipped.")
+        return above, delimiter if len(header) > 1 else NO_DELIMITER, header
+    above, line = filled[0]
+    raise no_column(f"{name}, line {above + 1}", wanted, _cells(line, max(DELIMITERS, key=line.count)))
 
-    def cells(line: str, delimiter: str) -> list[str]:
-        rows = csv.reader([line[: decoding.MOST_RECORD_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)
-        return [cell.strip() for cell in next(rows, [])]
 
-    for above, line in enumerate(head):
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
-            header = cells(line, delimiter)
-            if {column_key(cell) for cell in header if len(cell) < 1000} & {column_key(column) for column in wanted}:
-                titles = (n for n, line in enumerate(head[:above]) if line.strip() and line[:4].lower() != "sep=")
-                if (first := next(titles, None)) is not None:
-                    if earlier := _header_over(head[first:], above - first):
-                        raise DroplessError(
-                            f"{no_column(f'{name}, line {first + 1}', wanted, earlier)} "
-                            f"If the header is on line {above + 1}, delete the lines above it."
-                        )
-                    notice(f"{name}: the header is on line {above + 1}, and the lines above it are skipped.")
-                return above, delimiter if len(header) > 1 else NO_DELIMITER, header
-    above, line = next(((above, line) for above, line in enumerate(head) if line.strip()), (0, ""))
-    raise no_column(f"{name}, line {above + 1}", wanted, cells(line, max(DELIMITERS, key=line.count)))
+def _as_header(line: str, wanted: Columns) -> tuple[str, list[str]]:
+    """The delimiter at which the line names a wanted column, and its cells; no cells if there is none."""
+    for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+        cells = _cells(line, delimiter)
+        if {column_key(cell) for cell in cells if len(cell) < 1000} & {column_key(column) for column in wanted}:
+            return delimiter, cells
+    return NO_DELIMITER, []
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    rows = csv.reader([line[: decoding.MOST_RECORD_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(rows, [])]
 
 
 def _header_over(lines: list[str], number: int) -> list[str] | None:
