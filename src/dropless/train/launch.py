@@ -139,7 +139,8 @@ class _Notices(logging.Handler):
         else:
             first = _first_to_claim(hashlib.sha256(message.encode(errors="replace")).hexdigest())
         if first:  # sys.stderr is looked up each time, as a progress bar redirects it
-            print("note: " * (record.levelno >= logging.WARNING) + message, file=_Expendable(sys.stderr), flush=True)
+            line = "note: " * (record.levelno >= logging.WARNING) + message + "\n"
+            print(line, end="", file=_Expendable(sys.stderr), flush=True)  # one write, or ranks' lines would mix
 
 
 _NOTICES = _Notices()
