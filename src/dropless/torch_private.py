@@ -97,6 +97,12 @@ def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """Make DDP skip these parameters, also around `torch.compile(model)`, which prefixes their names."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *(f"_orig_mod.{name}" for name in names)])
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling this module runs hooks of its own, in either pass."""
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from dropless.messages import DroplessError
 from dropless.moe import MoE
 from dropless.parallel.dispatch import Dispatcher
-from dropless.torch_private import group_named, is_sharded_by_fsdp
+from dropless.torch_private import group_named, hide_from_ddp, is_sharded_by_fsdp
 
 
 def shard_experts(
@@ -57,14 +57,8 @@ def shard_experts(
 
     # DDP would copy the first rank's experts over the others', and average the gradients of different experts.
     names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in sharded]
-    _hide_from_ddp(model, names)
+    hide_from_ddp(model, names)
     return sharded
-
-
-def _hide_from_ddp(model: nn.Module, names: list[str]) -> None:
-    """Also from a DDP around `torch.compile(model)`, which passes on the attribute but prefixes the names."""
-    attribute = "_ddp_params_and_buffers_to_ignore"
-    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *(f"_orig_mod.{name}" for name in names)])
 
 
 class _CheckedDispatcher(Dispatcher):
