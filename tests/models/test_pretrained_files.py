@@ -164,6 +164,8 @@ def test_a_tied_model_may_store_both_matrices_only_if_they_agree(copy_of, origin
         ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("llama", {"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 0}}, "attention_factor is 0"),
+        ("mixtral", {"model_type": "olmoe", "clip_qkv": 0}, "clip_qkv is 0"),
         ("mixtral", {"sliding_window": 8}, "sliding_window"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from dropless.messages import DroplessError
 from dropless.models.build import model_from
 from dropless.models.huggingface.folder import CONFIG
 from dropless.models.huggingface.reading import Pretrained
@@ -21,6 +22,8 @@ def load_model(
     `model(tokens[B, S])` gives the logits. It is in evaluation mode, and by default in float32 on the CPU.
     """
     device, dtype = "cpu" if device is None else device, dtype or torch.float32
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise DroplessError(f"dtype is {dtype!r}; it must be a floating-point type of torch's, such as torch.bfloat16.")
     if run := _as_run(path):
         source = open_weights(run)
         return model_from(source.model_config(), source.read, device, dtype)

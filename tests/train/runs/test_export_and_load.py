@@ -98,3 +98,8 @@ def test_a_hub_name_loads():
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     torch.testing.assert_close(dropless.load_model(name)(TOKENS), theirs(TOKENS).logits, rtol=1e-3, atol=1e-3)
     assert tokenizer_source(name) == name
+
+
+def test_a_type_given_by_its_name_is_refused(tmp_path):
+    with pytest.raises(dropless.DroplessError, match=r"dtype is 'bfloat16'.*torch\.bfloat16"):
+        dropless.load_model(tmp_path, dtype="bfloat16")

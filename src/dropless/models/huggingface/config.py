@@ -104,6 +104,12 @@ class _Fields:
             raise DroplessError(f"{key} is {value!r:.80}; it must be a whole number from 1 to {most:,}")
         return value
 
+    def nonzero(self, key: str) -> Any:
+        """A field whose 0 transformers takes as it stands, while our setting's 0 means that there is none."""
+        if (value := self.get(key, None)) == 0:
+            raise DroplessError(f"{key} is {value!r}, which dropless does not implement; it takes null or more than 0")
+        return value
+
     def listed(self, key: str, default: Any) -> list[Any]:
         value = self.get(key, default)
         if not isinstance(value, list):
@@ -194,6 +200,8 @@ def _rope(fields: _Fields) -> dict[str, Any]:
     kind = "none" if kind in (None, "default") else kind
     rope.only("partial_rotary_factor", 1)
     rope.only("truncate", True)
+    if kind == "yarn":
+        rope.nonzero("attention_factor")
     settings = {"rope_scaling": kind, "rope_theta": rope.get("rope_theta", fields.get("rope_theta", 10000.0))}
     for key, setting in ROPE_KEYS[kind].items():
         optional = kind == "yarn" and key != "factor"
@@ -226,7 +234,7 @@ def _llama_like(fields: _Fields, model_type: str, layers: range) -> dict[str, An
         return (
             _experts(fields, "intermediate_size")
             | normalize
-            | {"qk_norm": "all", "clip_qkv": fields.get("clip_qkv", 0)}
+            | {"qk_norm": "all", "clip_qkv": fields.nonzero("clip_qkv") or 0}
         )
     step, dense = fields.count("decoder_sparse_step", 1), fields.listed("mlp_only_layers", [])
     pattern = _shortest([(layer + 1) % step == 0 and layer not in dense for layer in layers])
