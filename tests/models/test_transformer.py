@@ -14,6 +14,7 @@ from dropless.models.config import ModelConfig
 from dropless.models.kv_cache import KVCache
 from dropless.models.positions import attention_inputs
 from dropless.models.sampling import sample
+from dropless.models.unused import unused_settings
 
 DENSE = ModelConfig(vocab_size=50, dim=32, n_layers=2, n_heads=4, n_kv_heads=2, hidden_dim=24, qk_norm="head")
 MOE = dataclasses.replace(DENSE, num_experts=4, top_k=2, expert_dim=8, qk_norm="all", aux_loss=0.01)
@@ -44,6 +45,18 @@ def model(request):
 @pytest.fixture
 def tokens():
     return torch.randint(50, DOCUMENTS.shape)
+
+
+@pytest.mark.parametrize("config", [DENSE, *CONFIGS.values(), dataclasses.replace(DENSE, rope_scaling="llama3")])
+def test_settings_called_unused_change_no_logit(config, tokens):
+    others = {"score": "sigmoid", "group_score": "max", "normalize": True, "weight_before_experts": True}
+    changes = {name: others.get(name) or getattr(config, name) + 2 for name in unused_settings(config)}
+    if config.kv_lora_rank:
+        del changes["temperature_scale"]  # which is refused outright
+    model, changed = lively(config), build_model(dataclasses.replace(config, **changes))
+    changed.load_state_dict(model.state_dict())
+    assert changes
+    assert torch.equal(changed(tokens), model(tokens))
 
 
 def test_packed_documents_get_the_logits_that_they_get_alone(model, tokens):

@@ -9,6 +9,7 @@ from dropless.train.presets import PRESETS
 from dropless.train.settings import build_config
 
 GIB = 2**30
+PIPELINE_IN_FOURS = {"parallelism.pipeline_parallel_degree": 2, "parallelism.pipeline_parallel_microbatch_size": 4}
 PARAMETERS = {
     "demo": 1_462_336,
     "moe_1b": 1_384_960_000,
@@ -65,6 +66,7 @@ def test_resolved_settings_resolve_to_themselves():
         ({"training.local_batch_size": 2, "training.global_batch_size": 12}, 2, (2, 12, 3)),
         ({"training.local_batch_size": 2, "parallelism.tensor_parallel_degree": 2}, 2, (2, 2, 1)),
         ({"preset": "llama3_debugmodel", "training.global_batch_size": 24}, 2, (6, 24, 2)),
+        ({"preset": "llama3_debugmodel", "training.global_batch_size": 20} | PIPELINE_IN_FOURS, 2, (4, 20, 5)),
     ],
 )
 def test_local_batch_global_batch_and_accumulation(settings, ranks, expected):
@@ -113,6 +115,15 @@ def test_only_what_does_not_fit_is_recomputed(settings, ranks, expected):
     resolved = job(settings, ranks)
     tokens = resolved.config.training.local_batch_size * resolved.config.training.seq_len
     assert least_recomputation(resolved.model, resolved.layout, tokens, torch.bfloat16, 79 * GIB) == expected
+
+
+def test_a_size_of_a_part_that_the_model_lacks_gets_a_notice(caplog):
+    longer = {"preset": "qwen3_0.6b", "model.rope_factor": 4}
+    job(longer | {"model.rope_scaling": "yarn"})
+    assert not caplog.text
+    job(longer | {"model.top_k": 2})
+    assert "model.rope_factor has no effect: model.rope_scaling is 'none'" in caplog.text
+    assert "model.top_k has no effect: no layer has experts" in caplog.text
 
 
 def test_validation_data_without_validation_gets_a_notice(caplog):

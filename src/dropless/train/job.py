@@ -17,6 +17,7 @@ from dropless.models.config import ModelConfig
 from dropless.models.flavors import get_flavor
 from dropless.models.huggingface.config import read_config
 from dropless.models.sizes import count_active_parameters, count_parameters, state_shapes
+from dropless.models.unused import unused_settings
 from dropless.parallel import Execution, Layout
 from dropless.patterns import matches
 from dropless.train.config import Config, Model, Quantize
@@ -43,7 +44,7 @@ def resolve(config: Config, world_size: int) -> Job:
     """The job that these settings describe on `world_size` ranks of this machine's kind."""
     model = model_config(config)
     layout = _layout(config, world_size)
-    local_batch, global_batch = _batch_sizes(config, layout.data_size)
+    local_batch, global_batch = _batch_sizes(config, layout)
     layout.check(model, local_batch)
     _check_consistency(config)
     _check_against_model(config, model)
@@ -134,9 +135,10 @@ def _layout(config: Config, world_size: int) -> Layout:
     )
 
 
-def _batch_sizes(config: Config, data_ranks: int) -> tuple[int, int]:
+def _batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
     """The local and the global batch. The local one changes no result, so one that the user did not give may shrink."""
     local, whole = config.training.local_batch_size, config.training.global_batch_size
+    data_ranks = layout.data_size
     if whole == -1:
         return local, local * data_ranks
     fixed = "training.local_batch_size" in config.given
@@ -147,7 +149,11 @@ def _batch_sizes(config: Config, data_ranks: int) -> tuple[int, int]:
         raise DroplessError(
             f"training.global_batch_size is {whole}, which is no multiple of {factors}. {nearest} would work."
         )
-    return next(size for size in range(min(local, whole), 0, -1) if whole // data_ranks % size == 0), whole
+    if fixed:
+        return local, whole
+    sizes = [size for size in range(min(local, whole), 0, -1) if whole // data_ranks % size == 0]
+    microbatch = layout.pipeline_microbatch_size if layout.pipeline > 1 else 1
+    return next((size for size in sizes if size % microbatch == 0), sizes[0]), whole
 
 
 def _check_consistency(config: Config) -> None:
@@ -184,6 +190,9 @@ def _check_consistency(config: Config) -> None:
 
 def _check_against_model(config: Config, model: ModelConfig) -> None:
     """Settings for parts that the model may not have."""
+    for name, reason in unused_settings(model).items():
+        if name in config.model.overrides:
+            notice(f"model.{name} has no effect: {reason}.")
     if not model.moe_layers and any(dataclasses.astuple(config.balance)):
         notice("The model has no experts, so the settings in [balance] have no effect.")
     quantize = config.quantize

@@ -6,14 +6,10 @@ from typing import Any
 from dropless.messages import DroplessError
 from dropless.models.config import ModelConfig
 from dropless.models.huggingface.config import ARCHITECTURES, ROPE_KEYS, parse_config
+from dropless.models.unused import LATENT, ROUTING
 
 FORMAT_WITH_BIAS = "deepseek_v3"
 
-_ROUTING = (
-    "num_experts", "top_k", "expert_dim", "shared_experts", "score", "normalize", "route_scale",
-    "weight_before_experts",
-)  # fmt: skip
-_LATENT = ("q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _HEADS_DIVIDE_DIM = ("llama", "deepseek_v2")  # or transformers refuses the config, whatever a head's width
 
 
@@ -48,7 +44,7 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
     keys = ["vocab_size", "dim", "n_layers", "n_heads", "norm_eps", "tie_embeddings", "qk_norm", "clip_qkv"]
     keys += ["kv_lora_rank", "rope_theta", "rope_interleaved", "rope_scaling", *ROPE_KEYS[config.rope_scaling].values()]
     if config.kv_lora_rank:
-        keys += _LATENT
+        keys += LATENT
     if any(uses_rope):
         keys.append("attention_chunk")
     if not all(uses_rope):
@@ -56,7 +52,7 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
     if len(config.moe_layers) < config.n_layers:
         keys.append("hidden_dim")
     if config.moe_layers:
-        keys += _ROUTING
+        keys += ["num_experts", *ROUTING]
         if config.top_groups < config.groups:
             keys += ["groups", "top_groups", "group_score"]
     return {key: getattr(config, key) for key in keys} | {
