@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import resource
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -25,10 +26,32 @@ def documents(characters):
         yield from (piece.text[at : at + characters] for at in range(0, len(piece.text), characters))
 
 
-def timed(work):
-    wall, cpu = time.perf_counter(), time.process_time()
-    work()
-    return time.perf_counter() - wall, time.process_time() - cpu
+def write_corpus(path, texts, megabytes):
+    """Returns the number of records."""
+    size = 0
+    with path.open("w") as file:
+        for records, text in enumerate(itertools.cycle(texts), start=1):
+            file.write(json.dumps({"text": text}) + "\n")
+            if (size := size + len(text)) >= megabytes * 1e6:
+                return records
+
+
+def one_round(tokenizer, texts, megabytes):
+    """Seconds to prepare a new corpus, and seconds for the tokenizer alone on its documents."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["DROPLESS_CACHE"] = folder
+        corpus = Path(folder, "corpus.jsonl")
+        records = write_corpus(corpus, texts, megabytes)
+        start = time.perf_counter()
+        open_data(str(corpus), tokenizer, seq_len=2048, vocab_size=tokenizer.vocab_size).streams[0].count()
+        ours = time.perf_counter() - start
+        tokenizer.save(folder)
+        backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    endless, count = itertools.cycle(texts), 2_000_000 * len(texts) // sum(map(len, texts))
+    start = time.perf_counter()
+    for at in range(0, records, count):
+        backend.encode_batch_fast(list(itertools.islice(endless, min(count, records - at))), add_special_tokens=False)
+    return ours, time.perf_counter() - start
 
 
 def main():
@@ -36,34 +59,14 @@ def main():
     parser.add_argument("tokenizer", help="a folder or hub name")
     parser.add_argument("--megabytes", type=int, default=100)
     parser.add_argument("--characters", type=int, default=2000, help="in a document")
+    parser.add_argument("--rounds", type=int, default=1, help="more of them even out a machine whose speed drifts")
     args = parser.parse_args()
-    tokenizer = load_tokenizer(args.tokenizer)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["DROPLESS_CACHE"] = folder
-        corpus, size, records = Path(folder, "corpus.jsonl"), 0, 0
-        with corpus.open("w") as file:
-            for text in itertools.cycle(documents(args.characters)):
-                file.write(json.dumps({"text": text}) + "\n")
-                records += 1
-                if (size := size + len(text)) >= args.megabytes * 1e6:
-                    break
-
-        def prepare():
-            open_data(str(corpus), tokenizer, seq_len=2048, vocab_size=tokenizer.vocab_size).streams[0].count()
-
-        wall, cpu = timed(prepare)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        tokenizer.save(folder)
-        backend = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    texts, count = itertools.cycle(list(documents(args.characters))), 2_000_000 // args.characters
-
-    def encode():
-        for at in range(0, records, count):
-            backend.encode_batch_fast(list(itertools.islice(texts, min(count, records - at))), add_special_tokens=False)
-
-    own_wall, own_cpu = timed(encode)
-    print(f"{size / 1e6:.0f} MB in {wall:.1f} s ({cpu:.1f} CPU s), peak memory {peak:.0f} MiB")
-    print(f"{own_wall / wall:.0%} of encode_batch_fast's speed ({own_cpu / cpu:.0%} by CPU time)")
+    texts = list(documents(args.characters))
+    rounds = [one_round(load_tokenizer(args.tokenizer), texts, args.megabytes) for _ in range(args.rounds)]
+    ours, theirs = map(statistics.mean, zip(*rounds, strict=True))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{args.megabytes} MB in {ours:.1f} s, peak memory {peak:.0f} MiB")
+    print(f"{theirs / ours:.0%} of encode_batch_fast's speed; by round:", *(f"{b / a:.0%}" for a, b in rounds))
 
 
 if __name__ == "__main__":
