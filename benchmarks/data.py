@@ -28,12 +28,13 @@ def documents(characters):
 
 def write_corpus(path, texts, megabytes):
     """Returns the number of records."""
-    size = 0
+    size = records = 0
     with path.open("w") as file:
-        for records, text in enumerate(itertools.cycle(texts), start=1):
+        while size < megabytes * 1e6:
+            text = texts[records % len(texts)]
             file.write(json.dumps({"text": text}) + "\n")
-            if (size := size + len(text)) >= megabytes * 1e6:
-                return records
+            size, records = size + len(text), records + 1
+    return records
 
 
 def one_round(tokenizer, texts, megabytes):
