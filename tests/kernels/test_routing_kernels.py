@@ -3,7 +3,9 @@ import torch
 
 from dropless.kernels.backend import backend_for
 from dropless.kernels.routing import choose_experts, count_experts
-from tests.kernels.oracle import on_every_backend
+from dropless.moe import Router
+from tests.kernels.oracle import assert_close, on_every_backend
+from tests.moe.plain import plain_weights
 
 pytestmark = on_every_backend
 
@@ -30,6 +32,31 @@ def test_the_best_biased_scores_are_chosen(place, num_experts, top_k, sigmoid, g
 def test_ties_and_nans_choose_distinct_experts_lowest_first(place, value):
     logits = torch.full((3, 24), value, device=place.device)
     assert choose_experts(logits, torch.zeros_like(logits[0]), 4, True, 4, 2, True).tolist() == [[0, 1, 2, 3]] * 3
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("used", "shift"), [("weights", -100), ("logits", 0), ("x", 0), ("weights logits x", 0)])
+def test_the_routers_results_have_their_gradients_together_and_alone(place, score, normalize, used, shift):
+    """Logits near -100 have sigmoids that fp32 cannot hold, but their ratios are ordinary."""
+    router = Router(9, 11, 3, score=score, normalize=normalize, route_scale=1.5, device=place.device)
+    x = torch.randn(150, 9, device=place.device)
+    x[:, 0], router.weight.data[:, 0] = 1, shift * normalize
+    wide_x, wide_weight = (tensor.detach().double().requires_grad_() for tensor in (x, router.weight))
+    ids, weights, logits, shared = router(x.requires_grad_(), share_gradient=True)
+    wide_logits = wide_x @ wide_weight.T
+    wide_weights = plain_weights(wide_logits, ids.long(), score, normalize, 1.5)
+    pairs = {"weights": (weights, wide_weights), "logits": (logits, wide_logits), "x": (shared, wide_x)}
+    found, expected = (0 * router.weight.sum(), 0 * wide_weight.sum())
+    for ours, theirs in map(pairs.get, used.split()):
+        factor = torch.randn_like(ours)
+        found, expected = found + (ours * factor).sum(), expected + (theirs * factor).sum()
+    (dx, dweight), (wide_dx, wide_dweight) = (
+        torch.autograd.grad(total, leaves)
+        for total, leaves in [(found, [x, router.weight]), (expected, [wide_x, wide_weight])]
+    )
+    expected = [wide_weights.detach(), wide_dx[:, 1:], wide_dweight]
+    assert_close([weights.detach(), dx[:, 1:], dweight], expected, torch.float32, ["weights", "x", "weight"])
 
 
 @pytest.mark.parametrize(("rows", "length", "num_experts"), [(3, 700, 5), (1, 130, 200), (2, 0, 5), (0, 4, 5)])

@@ -145,9 +145,10 @@ def test_compiled_into_cuda_graphs_in_bf16():
         assert_close(found, expected, torch.bfloat16, map(str, range(len(found))))
 
 
+@on_every_backend
 @pytest.mark.parametrize("frozen", ["router", "experts"])
-def test_frozen_weights_get_no_gradient_and_change_no_other(frozen):
-    layer, x, dy = make()
+def test_frozen_weights_get_no_gradient_and_change_no_other(place, frozen):
+    layer, x, dy = make(None, place.device, place.dtype)
     expected = dict(zip(dict(layer.named_parameters()), results(layer, layer, x, dy)[2:], strict=True))
     getattr(layer, frozen).requires_grad_(False)
     layer(x).backward(dy)
@@ -155,8 +156,9 @@ def test_frozen_weights_get_no_gradient_and_change_no_other(frozen):
         assert weight.grad is None if name.startswith(frozen) else torch.equal(weight.grad, expected[name])
 
 
-def test_the_incoming_gradient_is_left_alone():
-    layer, x, dy = make()
+@on_every_backend
+def test_the_incoming_gradient_is_left_alone(place):
+    layer, x, dy = make(None, place.device, place.dtype)
     before = dy.clone()
     results(lambda x: x + layer(x), layer, x, dy)
     assert torch.equal(dy, before)
@@ -171,8 +173,9 @@ def test_a_hook_on_the_output_survives_an_in_place_residual():
     assert len(seen) == 1 and torch.equal(seen[0], dy)
 
 
-def test_a_gradient_that_a_hook_has_seen_is_not_changed_afterwards():
-    layer, x, dy = make()
+@on_every_backend
+def test_a_gradient_that_a_hook_has_seen_is_not_changed_afterwards(place):
+    layer, x, dy = make(None, place.device, place.dtype)
     seen = []
     layer.experts.register_full_backward_hook(lambda _, grads, __: seen.extend([grads[0], grads[0].clone()]))
     results(layer, layer, x, dy)
@@ -225,8 +228,9 @@ def test_a_layer_built_on_the_meta_device_loads_and_trains(assign):
     assert dropless.update_balance(layer)[""].tokens_per_expert.sum() == 66
 
 
-def test_only_the_input_and_h_are_kept_at_full_width():
-    layer, x, _ = make(STYLES["qwen"])
+@on_every_backend
+def test_only_the_input_and_h_are_kept_at_full_width(place):
+    layer, x, _ = make(STYLES["qwen"], place.device, place.dtype)
     kept = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
         layer(x.requires_grad_())

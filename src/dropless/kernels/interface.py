@@ -14,6 +14,17 @@ SKIPPED = -1
 INVALID = -2
 
 
+class Choice(NamedTuple):
+    """How a router chooses experts, and weights them."""
+
+    top_k: int
+    sigmoid: bool  # otherwise softmax
+    groups: int
+    top_groups: int
+    top2: bool  # a group scores by its best two experts; otherwise by its best
+    normalize: bool
+
+
 class Routes(NamedTuple):
     """The pairs in expert order, and within an expert in token order. Indices are int32."""
 

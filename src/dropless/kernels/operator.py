@@ -20,7 +20,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
         declared = getattr(torch.ops.dropless, function.__name__).default
-        declared.implementation = _on_its_device(function)
+        declared.implementation = on_its_device(function)
         torch.library.impl(name, "default", declared.implementation)
         torch.library.register_fake(name, fake)
         return declared
@@ -60,7 +60,7 @@ def untraced(tensor: torch.Tensor) -> bool:
     )
 
 
-def _on_its_device(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_its_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kernels launch on the current GPU, which need not be the one that holds the first argument."""
 
     def run(first: torch.Tensor, *rest: Any) -> Any:

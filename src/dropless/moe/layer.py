@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dropless.kernels.operator import untraced
 from dropless.messages import DroplessError
 from dropless.moe.balance import Balance
 from dropless.moe.experts import Device, Experts, FeedForward
@@ -109,7 +108,7 @@ class MoE(nn.Module):
             raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
         router, flat = self.router, x.ndim == 2
         tokens = x if flat else x.reshape(-1, self.dim)
-        share_gradient = self.dispatcher is run_locally and untraced(x) and not has_hooks(self.experts)
+        share_gradient = self.dispatcher is run_locally and not has_hooks(self.experts)
         expert_ids, weights, logits, tokens = router(tokens, share_gradient)
         mask = None if token_mask is None else token_mask.reshape(-1).bool()
         shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)

@@ -6,12 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dropless.kernels.operator import shortcut
-from dropless.kernels.routing import LogitsAndTokens, choose_experts, router_logits
+from dropless.kernels.interface import Choice
+from dropless.kernels.routing import can_route_at_once, choose_experts, route_at_once, router_logits
 from dropless.messages import DroplessError
 from dropless.moe.experts import Device, init_like_linear
-
-_choose = shortcut(choose_experts)
 
 
 class Router(nn.Module):
@@ -61,28 +59,26 @@ class Router(nn.Module):
     def forward(self, x: Tensor, share_gradient: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The chosen experts [T, K], their weights [T, K], all logits [T, E], and the x to give the experts.
 
-        `share_gradient` promises that the gradient of that x will be a new tensor, which the router may add to,
-        and that nothing is tracing.
+        `share_gradient` promises that the gradient of that x will be a new tensor, which the router may add to.
         """
-        if share_gradient and x.requires_grad:
-            logits, x = LogitsAndTokens.apply(x, self.weight)
-        else:
-            logits = router_logits(x, self.weight)
         sigmoid, top2 = self.score == "sigmoid", self.group_score == "top2"
-        expert_ids = _choose(
-            logits.detach(), self.selection_bias, self.top_k, sigmoid, self.groups, self.top_groups, top2
-        )
-        if self.replay is not None:
-            expert_ids = self.replay(expert_ids)
-        return expert_ids, self._weigh(logits, expert_ids), logits, x
+        weight, rule = self.weight, (self.top_k, sigmoid, self.groups, self.top_groups, top2)
+        if share_gradient and self.replay is None and can_route_at_once(x, weight):
+            choice = Choice(*rule, self.normalize)
+            expert_ids, weights, logits, x = route_at_once(x, weight, self.selection_bias, choice)
+        else:
+            logits = router_logits(x, weight)
+            expert_ids = choose_experts(logits.detach(), self.selection_bias, *rule)
+            if self.replay is not None:
+                expert_ids = self.replay(expert_ids)
+            weights = self._weigh(logits, expert_ids)
+        return expert_ids, weights if self.route_scale == 1 else weights * self.route_scale, logits, x
 
     def _weigh(self, logits: Tensor, expert_ids: Tensor) -> Tensor:
         chosen = _Pick.apply(logits, expert_ids)
         if self.score == "sigmoid":
-            weights = nn.functional.logsigmoid(chosen).softmax(-1) if self.normalize else chosen.sigmoid()
-        else:
-            weights = chosen.softmax(-1) if self.normalize else (chosen - logits.logsumexp(-1, keepdim=True)).exp()
-        return weights if self.route_scale == 1 else weights * self.route_scale
+            return nn.functional.logsigmoid(chosen).softmax(-1) if self.normalize else chosen.sigmoid()
+        return chosen.softmax(-1) if self.normalize else (chosen - logits.logsumexp(-1, keepdim=True)).exp()
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, score={self.score}, normalize={self.normalize}, route_scale={self.route_scale}"

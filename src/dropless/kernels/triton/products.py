@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dropless.kernels.interface import Form, Routes
 from dropless.kernels.triton import ragged
+from dropless.kernels.triton.choice import choose
 from dropless.kernels.triton.combine import combine, sum_parts
-from dropless.kernels.triton.routing import choose, count, sort_pairs
+from dropless.kernels.triton.routing import count, sort_pairs
 from dropless.kernels.triton.sizes import ceil_div, power_of_two
 
 __all__ = [

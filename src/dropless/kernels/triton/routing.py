@@ -1,4 +1,4 @@
-"""Choose each token's experts, count them, and sort the (token, expert) pairs by expert.
+"""Count the chosen experts, and sort the (token, expert) pairs by expert.
 
 The sort is a stable counting sort in three launches: count each chunk of pairs, scan each expert's counts
 over the chunks, and place each pair. Comparisons are summed along their first axis, which lies within a thread.
@@ -17,65 +17,6 @@ from dropless.kernels.triton.sizes import ceil_div, power_of_two
 SKIPPED = tl.constexpr(interface.SKIPPED)
 INVALID = tl.constexpr(interface.INVALID)
 CHUNK = tl.constexpr(128)
-
-
-@triton.jit(do_not_specialize=["T"])
-def _choose(
-    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, T: tl.tensor,
-    E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    TOP2: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
-    expert = tl.arange(0, BLOCK_E)[None, :]
-    out: tl.constexpr = float("-inf")
-    score = tl.load(logits + token[:, None] * E + expert, (token[:, None] < T) & (expert < E), other=0.0)
-    if SIGMOID:
-        score = tl.sigmoid(score)
-    else:
-        score = tl.where(expert < E, score, out)
-        score = tl.exp(score - tl.max(score, 1)[:, None])
-        score /= tl.sum(score, 1)[:, None]
-    score += tl.load(bias + expert, expert < E, other=0.0)
-    # Every real expert gets a finite score, so that K distinct ones are chosen even from NaN.
-    score = tl.minimum(tl.maximum(tl.where(score == score, score, 0.0), -1e38), 1e38)
-    score = tl.where(expert < E, score, out)
-
-    if TOP_GROUPS < GROUPS:
-        group = expert // (E // GROUPS)
-        worth = tl.full(score.shape, out, tl.float32)
-        for g in range(GROUPS):
-            members = tl.where(group == g, score, out)
-            best = tl.max(members, 1)
-            if TOP2:
-                best += tl.max(tl.where(expert == _first_best(members, expert)[:, None], out, members), 1)
-            worth = tl.where(group == g, best[:, None], worth)
-        for _ in range(TOP_GROUPS):
-            worth = tl.where(group == _first_best(worth, group)[:, None], out, worth)
-        score = tl.where(worth == out, score, out)
-
-    # As integers of the same order, for which a warp's maximum is one instruction. Chosen experts get the lowest
-    # integers, which no float has, in the order of their choice.
-    bits = score.to(tl.int32, bitcast=True)
-    merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    lowest: tl.constexpr = -0x7FFFFFFF
-    for k in range(K):
-        merit = tl.where(expert == _first_best(merit, expert)[:, None], lowest + k, merit)
-    tl.store(ids + token[:, None] * K + (merit - lowest), expert, (token[:, None] < T) & (merit < lowest + K))
-
-
-@triton.jit
-def _first_best(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(values == tl.max(values, 1)[:, None], index, 2**30), 1)
-
-
-def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int, top_groups: int, top2: bool) -> Tensor:
-    num_tokens, num_experts = logits.shape
-    ids = logits.new_empty(num_tokens, top_k, dtype=torch.int32)
-    block_e = power_of_two(num_experts)
-    block_t = max(1, min(128, 2048 // block_e))
-    constants = num_experts, top_k, sigmoid, groups, top_groups, top2, block_t, block_e
-    launch(_choose, (ceil_div(num_tokens, block_t), 1), [logits, bias, ids], [num_tokens], constants)
-    return ids
 
 
 @triton.jit
