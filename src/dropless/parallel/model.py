@@ -7,13 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dropless.kernels.backend import backend_name
 from dropless.kernels.cross_entropy import IGNORED
 from dropless.models.config import ModelConfig
 from dropless.models.initial import initial_values
 from dropless.models.sizes import state_shapes
 from dropless.models.transformer import Block, Transformer
 from dropless.moe import Experts, LayerBalance, scale_balancing_losses, update_balance
-from dropless.parallel.context import LocalBatch, Microbatch, local_batch, split_sequences
+from dropless.parallel.context import Microbatch, local_batch, split_sequences
+from dropless.parallel.cuda_graphs import CudaGraphs, run_passes
 from dropless.parallel.dispatch import Dispatcher
 from dropless.parallel.execution import Execution
 from dropless.parallel.gradients import Gradients
@@ -23,7 +25,6 @@ from dropless.parallel.placing import home_of, replace_parameter
 from dropless.parallel.shards import Placement, Shard
 from dropless.parallel.stage import Stage
 from dropless.parallel.tensor import split_heads_and_widths
-from dropless.precision import weights_unchanged
 from dropless.torch_private import many_compiled_variants
 
 
@@ -87,6 +88,7 @@ class ParallelModel:
             reshard = policy == "always" or (policy == "default" and layout.pipeline == 1)
             for stage in self.stages:
                 data.shard_stage(stage, mesh, execution.dtype, reshard)
+        self._graphs: CudaGraphs | None = None
         self._pipeline = None
         if layout.pipeline > 1:
             from dropless.parallel.pipeline import Pipeline
@@ -136,8 +138,17 @@ class ParallelModel:
         for stage in self.stages:
             stage.embedding_sum = sums.get("embedding.weight")
             stage.output_sum = sums.get("embedding.weight" if self.config.tie_embeddings else "output.weight")
+        self._graphs = CudaGraphs(self.module, self.device) if self._can_capture() else None
         # NCCL must set up a group with all its ranks present, and a pipeline's first message is between two.
         self.mesh.pipeline.sum_(torch.zeros(1, device=self.device))
+
+    def _can_capture(self) -> bool:
+        """A graph can hold no read on the host, which the reference kernels make, and no other graph."""
+        how = self.execution
+        if not (how.cuda_graph and self.device.type == "cuda" and self.layout.world_size == 1):
+            return False
+        kernels = backend_name(torch.empty(0, dtype=how.dtype, device=self.device))
+        return kernels != "reference" and not (how.compile and how.compile_backend == "cudagraphs")
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         home, gradient, compute = self._homes[name], None, None
@@ -182,30 +193,36 @@ class ParallelModel:
         microbatches = [batch.to(self.device) for batch in microbatches]
         scale = 1 / self._predicted_tokens(microbatches).clamp(min=1).float()
         sequences = self.data_size * sum(len(batch.tokens) for batch in microbatches)
-        self._set_mode(training=True, scale=scale)
-        losses = []
-        with many_compiled_variants(self.execution.compile), weights_unchanged(self.module):
-            for number, batch in enumerate(microbatches, start=1):
-                parts = [local_batch(part, self.config, self.mesh) for part in self.pipeline_cut(batch)]
-                scale_balancing_losses(self.module, len(parts[0].tokens) / sequences)
-                if self._pipeline is None:
-                    losses.append(self._run_microbatch(parts[0], last=number == len(microbatches)))
-                else:
-                    self.layout.check(self.config, len(batch.tokens))
-                    losses += self._pipeline.forward_backward(parts)
+        self._set_mode(training=True, scale=scale if self._graphs is None else self._graphs.scale.copy_(scale))
+        one_pass = functools.partial(self._pass, sequences)
+        with many_compiled_variants(self.execution.compile):
+            if self._graphs is None:
+                losses = run_passes(self.module, microbatches, one_pass)
+            else:
+                losses = self._graphs.run_passes(microbatches, one_pass)
         with torch.no_grad():
             self._gradients.finish()
             return self._total(losses)
 
-    def _run_microbatch(self, batch: LocalBatch, last: bool) -> Tensor:
+    def _pass(self, sequences_in_step: int, batch: Microbatch, last: bool) -> list[Tensor]:
+        parts = [local_batch(part, self.config, self.mesh) for part in self.pipeline_cut(batch)]
+        scale_balancing_losses(self.module, len(parts[0].tokens) / sequences_in_step)
+        if self._pipeline is not None:
+            self.layout.check(self.config, len(batch.tokens))
+            return self._pipeline.forward_backward(parts)
         (stage,) = self.stages
         if self._fsdp is not None:
             self._fsdp.sum_replicas_in_backward(stage, last)
         stage.after_backward = self._gradients.start_layer if last and self.layout.replicate > 1 else None
-        stage.batches.append(batch)
-        loss = stage(batch.tokens)
+        stage.batches.append(parts[0])
+        loss = stage(parts[0].tokens)
         loss.backward()
-        return loss.detach()
+        return [loss.detach()]
+
+    def release_cuda_graphs(self) -> None:
+        """Give back the memory that they hold between steps."""
+        if self._graphs is not None:
+            self._graphs.release()
 
     def gradient_norm(self) -> Tensor:
         """Of the whole model, each element counted once."""
@@ -231,6 +248,11 @@ class ParallelModel:
         if self.mesh.stage.group is not None:
             batches = self._evened_out(batches)
         self._set_mode(training=False, scale=None)
+        forward = functools.partial(self._forward_only, batches)
+        losses = forward() if self._graphs is None else self._graphs.making_room(forward)
+        return self._total(losses), self._predicted_tokens(batches)
+
+    def _forward_only(self, batches: Sequence[Microbatch]) -> list[Tensor]:
         losses = []
         with many_compiled_variants(self.execution.compile):
             for batch in batches:
@@ -243,7 +265,7 @@ class ParallelModel:
         if self._fsdp is not None:
             for stage in self.stages:
                 self._fsdp.free_gathered_weights(stage)
-        return self._total(losses), self._predicted_tokens(batches)
+        return losses
 
     def _evened_out(self, batches: list[Microbatch]) -> list[Microbatch]:
         """Ranks meet in every layer, so those that run short go on with microbatches that predict nothing."""

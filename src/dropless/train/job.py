@@ -60,6 +60,7 @@ def resolve(config: Config, world_size: int) -> Job:
         loss_chunks=training.loss_chunks,
         reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
         freeze=_frozen_names(config, model),
+        cuda_graph=config.compile.cuda_graph,
     )
     if config.activation_checkpoint.mode is None and device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory

@@ -69,6 +69,7 @@ def train(job: Job) -> None:
             log = StepLog(write, device, job.layout.world_size, flops, progress.tokens)
             with StopSignals() as stop, recording_failure(), out_of_memory():
                 progress = Loop(job, model, optimizer, data, state, checkpoints, log, console).run(progress, stop)
+            model.release_cuda_graphs()
         else:
             console.say(f"This run has done its {config.training.steps} steps. Raise --training.steps to go on.")
         _conclude(job, progress, checkpoints.latest, model, tokenizer, console)

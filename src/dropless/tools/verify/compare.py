@@ -7,6 +7,7 @@ optimizer wrote is what gets computed with, and whether anything was left over f
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -83,7 +84,8 @@ def compare(job: Job, device: torch.device) -> Comparison:
     allowed = TOLERANCES[str(job.execution.dtype).removeprefix("torch.")]
     if job.config.quantize.recipe is not None:
         allowed = EIGHT_BIT_TOLERANCES
-    model = build_model(job, device)
+    # A CUDA graph would not run the hooks that impose the reference's routing.
+    model = build_model(replace(job, execution=replace(job.execution, cuda_graph=False)), device)
     model.initialize(job.config.debug.seed)
     optimizer, replay = _WatchedAdamW(model, job), Replay(model)
     reference = Reference(job, device) if model.mesh.world.rank == 0 else None
