@@ -28,7 +28,7 @@ def every_variant():
             yield variants.ragged_rows(name, float16, 64, 2048, 1024, across, form)
         for add, choices in itertools.product(BOTH, [0, 8]):
             yield variants.ragged_depth(float16, 64, 2048, 1024, across, add, choices)
-    for (dim, width, top_k), before in zip([(2048, 1408, 6), (520, 328, 1), (72, 24, 3)], [0, 1, 0], strict=True):
+    for dim, width, top_k, before in [(2048, 1408, 6, 0), (520, 328, 1, 1), (72, 24, 3, 0), (2880, 720, 5, 0)]:
         form = Form("silu", True, bool(before))
         yield variants.ragged_rows("project_up", False, 5, dim, width, False, form)
         yield variants.ragged_rows("multiply_rows", False, 5, width, dim, False, None)

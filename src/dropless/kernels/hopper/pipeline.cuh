@@ -1,8 +1,9 @@
 // The persistent kernel that both products share. A Product says what its tiles are and where their operands lie.
 //
 // Tile.  A cluster of two blocks computes 256 x 256, as four strips of 64 x 256, one for each consumer warpgroup.
-//        Strips alternate between the blocks, so a tile of up to 128 lines takes half the time. So does one of up
-//        to 128 columns. A stage is 64 deep: a left box for each strip, and four right boxes that the blocks share.
+//        Strips alternate between the blocks, so a tile of up to 128 lines takes half the time. The last tile
+//        across multiplies only LAST_COLUMNS. A stage is 64 deep: a left box for each strip, and four right boxes
+//        that the blocks share.
 // Warps. 0-7   two consumer warpgroups; each stores its last tile in small steps while it multiplies the next
 //        8     (first block only) claims tiles from a global counter and sends them to both blocks
 //        9     loads by TMA: half of the right boxes for both blocks, and the left boxes unless they are gathered
@@ -67,6 +68,9 @@ struct Ring {
 
 INLINE int strip_of(int warpgroup) { return 2 * warpgroup + cluster_rank(); }
 
+template <class Product>
+INLINE bool is_full(Tile tile) { return LAST_COLUMNS == TILE || !Product::is_last_across(tile); }
+
 // Coordinates in a map made by `maps.ragged_rows`: a box of `rows` rows, and zeros below them.
 INLINE int4 ragged_box(int column, int first_row, int rows) {
   return {column, (1 << 30) - rows, first_row + rows, 1 << 30};
@@ -129,7 +133,7 @@ INLINE void load_boxes(const Arguments& args, Shared shared) {
   Ring<SLOTS> slot;
   Ring<STAGES> stage;
   for (Tile tile; next_tile(shared, slot, tile);) {
-    const int right_boxes = Product::is_wide(tile) ? 4 : 2;
+    const int right_boxes = ceil_div(is_full<Product>(tile) ? TILE : LAST_COLUMNS, BOX);
     const int left_boxes = Product::GATHERS ? 0 : Product::has(tile, strip_of(0)) + Product::has(tile, strip_of(1));
     NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
       const int s = stage.index();
@@ -253,14 +257,15 @@ struct Consumer {
     barrier_arrive_if(shared.empty(index), lane_index() % 2, wanted & lane_index() < 2);
   }
 
-  template <bool WIDE>
+  template <bool FULL>
   INLINE void multiply(Tile tile, float (&sums)[128]) {
+    constexpr bool WIDE = FULL || LAST_COLUMNS > TILE / 2;  // has a second half
     const int depth = Product::depth(tile);
     typename Product::Scales scales(args, tile, warp);
     constexpr bool RESCALES = Product::Scales::EACH_STAGE;
     const auto multiply_slice = [&](int done, int slice) {
       const u32 left = shared.left(stage.index(), warp / 4), right = shared.right(stage.index());
-      wgmma<WIDE, Product::LEFT_ACROSS, Product::RIGHT_ACROSS>(sums, left, right, slice, done + slice);
+      wgmma<FULL, Product::LEFT_ACROSS, Product::RIGHT_ACROSS>(sums, left, right, slice, done + slice);
     };
     int done = 0;
     const auto turn = [&](auto work) {
@@ -331,7 +336,7 @@ struct Consumer {
     for (Tile tile; next_tile(shared, slot, tile);) {
       if (!Product::has(tile, strip_of(warp / 4))) {
         stand_by(tile);
-      } else if (Product::is_wide(tile)) {
+      } else if (is_full<Product>(tile)) {
         multiply<true>(tile, sums);
       } else {
         multiply<false>(tile, sums);

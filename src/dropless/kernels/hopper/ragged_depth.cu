@@ -32,9 +32,7 @@ struct RaggedDepth {
   // An expert with no rows multiplies one slice of zeros, and so writes zeros.
   static INLINE int depth(Tile tile) { return max(tile.rows, 1); }
   static INLINE bool has(Tile tile, int strip) { return HEIGHT % TILE == 0 || first_line(tile, strip) < HEIGHT; }
-  static INLINE bool is_wide(Tile tile) {
-    return WIDTH - (ACROSS - 1) * TILE > TILE / 2 || (ACROSS > 1 && first_column(tile) + TILE / 2 < WIDTH);
-  }
+  static INLINE bool is_last_across(Tile tile) { return ACROSS == 1 || first_column(tile) + TILE >= WIDTH; }
 
   static INLINE int4 right_box(Tile tile, int box, int done) {
     return ragged_box(first_column(tile) + box * BOX, tile.first_row + done, min(tile.rows - done, BOX));

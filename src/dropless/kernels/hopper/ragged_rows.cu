@@ -29,7 +29,6 @@ struct RaggedRows {
   using Epilogue = EpilogueOf<KIND>::Type;
   using SideJob = Combine<WIDTH, 0>;
   static constexpr bool GATHERS = KIND != PLAIN, LEFT_ACROSS = false, RIGHT_ACROSS = MATRIX_ACROSS;
-  static constexpr bool SHORT_TAIL = false;
   static constexpr int PRODUCER_REGISTERS = 40;
   static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
 #if FLOAT8
@@ -37,14 +36,13 @@ struct RaggedRows {
 #else
   using Scales = Unscaled;
 #endif
+  static constexpr bool SHORT_TAIL = (DEPTH - 1) % BOX < 48 && !Scales::EACH_STAGE;
   static constexpr int COLUMNS = PAIRED ? TILE / 2 : TILE;
   static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS);
 
   static INLINE int depth(Tile) { return DEPTH; }
   static INLINE bool has(Tile tile, int strip) { return strip * BOX < tile.rows; }
-  static INLINE bool is_wide(Tile tile) {
-    return WIDTH - (ACROSS - 1) * COLUMNS > COLUMNS / 2 || (ACROSS > 1 && tile.place < ACROSS - 1);
-  }
+  static INLINE bool is_last_across(Tile tile) { return ACROSS == 1 || tile.place >= ACROSS - 1; }
 
   static INLINE int4 left_box(Tile tile, int strip, int done) {
     return ragged_box(done, tile.first_row + strip * BOX, min(tile.rows - strip * BOX, BOX));

@@ -55,6 +55,7 @@ def ragged_rows(
         EXPERTS=num_experts,
         DEPTH=depth,
         WIDTH=width,
+        LAST_COLUMNS=_last_columns(width, paired=name == "project_up" and form.gated),
         MATRIX_ACROSS=matrix_across,
         ACTIVATION=ACTIVATIONS.index(form.activation),
         GATED=form.gated,
@@ -74,10 +75,18 @@ def ragged_depth(
         EXPERTS=num_experts,
         HEIGHT=height,
         WIDTH=width,
+        LAST_COLUMNS=_last_columns(width, paired=False),
         OUT_TRANSPOSED=transposed,
         ADD_TO_OUT=add,
         COMBINE_CHOICES=combine_choices,
     )
+
+
+def _last_columns(width: int, paired: bool) -> int:
+    """How many of the last tile's 256 columns are multiplied. `paired`, they are 64 gates and 64 ups in turn."""
+    left = (width - 1) % (128 if paired else 256) + 1
+    gates_between = 64 * -(-left // 64) if paired else 0
+    return -(-left // 16) * 16 + gates_between
 
 
 def _variant(file: str, name: str, float16: bool, **constants: object) -> Variant:

@@ -1,4 +1,4 @@
-// The warpgroup's matrix product: 64 x 16 times 16 x 256 (or 16 x 128), both from shared memory, summed in fp32.
+// The warpgroup's matrix product: 64 x 16 times 16 x 256 or LAST_COLUMNS, from shared memory, summed in fp32.
 #pragma once
 #include "ptx.cuh"
 
@@ -31,16 +31,23 @@ INLINE void pin(float (&sums)[128]) {
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define FIRST_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SECOND_64 \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+// The registers that hold so many columns' sums.
+#define SUMS_OF_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SUMS_OF_32 SUMS_OF_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_OF_48 SUMS_OF_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SUMS_OF_64 SUMS_OF_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_OF_80 SUMS_OF_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SUMS_OF_96 SUMS_OF_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SUMS_OF_112 SUMS_OF_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define SUMS_OF_128 SUMS_OF_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_OF_144 SUMS_OF_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define SUMS_OF_160 SUMS_OF_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_OF_176 SUMS_OF_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SUMS_OF_192 SUMS_OF_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_OF_208 SUMS_OF_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define SUMS_OF_224 SUMS_OF_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define SUMS_OF_240 SUMS_OF_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define SUMS_OF_256 SUMS_OF_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #if FLOAT8
 #define OPERANDS "k32.f32." LEFT_ELEMENT ".e4m3"
@@ -50,21 +57,21 @@ INLINE void pin(float (&sums)[128]) {
 #define TRANSPOSES(operands) operands
 #endif
 
+#define WGMMA_OF(COLUMNS) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %130, 0;" \
+               "wgmma.mma_async.sync.aligned.m64n" #COLUMNS OPERANDS \
+               " {" SUMS_OF_##COLUMNS "}, %128, %129, p, 1, 1" TRANSPOSES(", %131, %132") "; }" \
+               : SUMS_64(0), SUMS_64(64) \
+               : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(LEFT_ACROSS)), "n"(int(RIGHT_ACROSS)))
+#define WGMMA(COLUMNS) WGMMA_OF(COLUMNS)  // expands its argument
+
 // Multiplies one of a box's four slices, each 32 bytes deep. Unless `keep`, the sums start from zero.
-template <bool WIDE, bool LEFT_ACROSS, bool RIGHT_ACROSS>
+template <bool FULL, bool LEFT_ACROSS, bool RIGHT_ACROSS>
 INLINE void wgmma(float (&sums)[128], u32 left, u32 right, int slice, bool keep) {
   const u64 a = describe<LEFT_ACROSS>(left, slice), b = describe<RIGHT_ACROSS>(right, slice);
-  if constexpr (WIDE) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %130, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n256" OPERANDS
-                 " {" FIRST_64 ", " SECOND_64 "}, %128, %129, p, 1, 1" TRANSPOSES(", %131, %132") "; }"
-                 : SUMS_64(0), SUMS_64(64)
-                 : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(LEFT_ACROSS)), "n"(int(RIGHT_ACROSS)));
+  if constexpr (FULL) {
+    WGMMA(256);
   } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %66, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n128" OPERANDS
-                 " {" FIRST_64 "}, %64, %65, p, 1, 1" TRANSPOSES(", %67, %68") "; }"
-                 : SUMS_64(0)
-                 : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(LEFT_ACROSS)), "n"(int(RIGHT_ACROSS)));
+    WGMMA(LAST_COLUMNS);
   }
 }
