@@ -14,18 +14,17 @@ from dropless.kernels.triton.sizes import ceil_div, power_of_two
 def _choose(
     logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, weights: tl.tensor, kept: tl.tensor, T: tl.tensor,
     E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    TOP2: tl.constexpr, NORMALIZE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
+    TOP2: tl.constexpr, NORMALIZE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     expert = tl.arange(0, BLOCK_E)[None, :]
     out: tl.constexpr = float("-inf")
-    logit = tl.load(logits + token[:, None] * E + expert, (token[:, None] < T) & (expert < E), other=0.0)
+    score = tl.load(logits + token[:, None] * E + expert, (token[:, None] < T) & (expert < E), other=0.0)
+    top, total = None, None
     if SIGMOID:
-        score = tl.sigmoid(logit)
+        score = tl.sigmoid(score)
     else:
-        score = tl.where(expert < E, logit, out)
-        score = tl.exp(score - tl.max(score, 1)[:, None])
-        score /= tl.sum(score, 1)[:, None]
+        score, top, total = _softmax(score, expert < E)
     score += tl.load(bias + expert, expert < E, other=0.0)
     # Every real expert gets a finite score, so that K distinct ones are chosen even from NaN.
     score = tl.minimum(tl.maximum(tl.where(score == score, score, 0.0), -1e38), 1e38)
@@ -44,20 +43,21 @@ def _choose(
             worth = tl.where(group == _first_best(worth, group)[:, None], out, worth)
         score = tl.where(worth == out, score, out)
 
-    # As integers of the same order, for which a warp's maximum is one instruction. Chosen experts get the lowest
-    # integers, which no float has, in the order of their choice.
+    # As integers of the same order, for which a warp's maximum is one instruction. No float has the lowest integer.
     bits = score.to(tl.int32, bitcast=True)
     merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    lowest: tl.constexpr = -0x7FFFFFFF
+    rank = tl.arange(0, BLOCK_K)[None, :]
+    chosen = tl.zeros([BLOCK_T, BLOCK_K], tl.int32)
     for k in range(K):
-        merit = tl.where(expert == _first_best(merit, expert)[:, None], lowest + k, merit)
-    chosen = merit < lowest + K
-    pair, wanted = token[:, None] * K + (merit - lowest), (token[:, None] < T) & chosen
-    tl.store(ids + pair, expert, wanted)
+        first = _first_best(merit, expert)[:, None]
+        merit, chosen = tl.where(expert == first, -0x7FFFFFFF, merit), tl.where(rank == k, first, chosen)
+    pair, wanted = token[:, None] * K + rank, (token[:, None] < T) & (rank < K)
+    tl.store(ids + pair, chosen, wanted)
     if weights is not None:
-        tl.store(weights + pair, _shares(logit, chosen, expert < E, SIGMOID, NORMALIZE), wanted)
-    if kept is not None:
-        tl.store(kept + pair, logit, wanted)
+        logit = tl.load(logits + token[:, None] * E + chosen, wanted, other=0.0)
+        tl.store(weights + pair, _weights(logit, rank < K, top, total, SIGMOID, NORMALIZE), wanted)
+        if kept is not None:
+            tl.store(kept + pair, logit, wanted)
 
 
 @triton.jit
@@ -66,49 +66,61 @@ def _first_best(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shares(
-    logit: tl.tensor, chosen: tl.tensor, real: tl.tensor, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr
+def _softmax(logit: tl.tensor, real: tl.tensor) -> tuple[tl.tensor, ...]:
+    """And each row's largest logit, and the sum that divides it."""
+    logit = tl.where(real, logit, float("-inf"))
+    top = tl.max(logit, 1)[:, None]
+    power = tl.exp(logit - top)
+    total = tl.sum(power, 1)[:, None]
+    return power / total, top, total
+
+
+@triton.jit
+def _weights(
+    logit: tl.tensor, real: tl.tensor, top: tl.tensor, total: tl.tensor, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr
 ) -> tl.tensor:
-    """The weights, and zeros elsewhere; but a softmax that is not normalised gives every expert its share."""
-    if SIGMOID and not NORMALIZE:
-        share = tl.where(chosen, tl.sigmoid(logit), 0.0)
-    else:
+    """From the chosen logits. `top` and `total` are those of the softmax over all experts, where that is the weight."""
+    if NORMALIZE:
         if SIGMOID:  # Its logarithm, which cannot underflow.
-            logit = tl.minimum(logit, 0.0) - tl.log(1 + tl.exp(-tl.abs(logit)))
-        logit = tl.where(chosen if NORMALIZE else real, logit, float("-inf"))
-        share = tl.exp(logit - tl.max(logit, 1)[:, None])
-        share *= (1 / tl.sum(share, 1))[:, None]
-    return share
+            logit = tl.minimum(logit, 0.0, tl.PropagateNan.ALL) - tl.log(1 + tl.exp(-tl.abs(logit)))
+        weight, _, _ = _softmax(logit, real)
+    elif SIGMOID:
+        weight = tl.sigmoid(logit)
+    else:
+        weight = tl.exp(tl.where(real, logit, float("-inf")) - top) / total
+    return weight
 
 
 @triton.jit(do_not_specialize=["T"])
 def _weigh_backward(
     dlogits: tl.tensor, ids: tl.tensor, kept: tl.tensor, dweights: tl.tensor, more: tl.tensor, T: tl.tensor,
     E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Writes each row as if none of its experts were chosen, and then the chosen ones."""
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    expert = tl.arange(0, BLOCK_E)[None, :]
-    inside = (token < T) & (expert < E)
-    ONLY_CHOSEN: tl.constexpr = SIGMOID or NORMALIZE
-    dshare = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
-    logit = dshare if ONLY_CHOSEN else tl.load(kept + token * E + expert, inside, other=0.0)
-    chosen = dshare != 0
-    for k in range(K):
-        here = expert == tl.load(ids + token * K + k, token < T, other=0)
-        chosen |= here
-        dshare = tl.where(here, tl.load(dweights + token * K + k, token < T, other=0.0), dshare)
-        if ONLY_CHOSEN:
-            logit = tl.where(here, tl.load(kept + token * K + k, token < T, other=0.0), logit)
-    share = _shares(logit, chosen, expert < E, SIGMOID, NORMALIZE)
-    if NORMALIZE or not SIGMOID:
-        dshare -= tl.sum(share * dshare, 1)[:, None]
-    dlogit = share * dshare
+    expert, rank = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)[None, :]
+    row, inside = token * E + expert, (token < T) & (expert < E)
+    pair, wanted = token * K + rank, (token < T) & (rank < K)
+    chosen = token * E + tl.load(ids + pair, wanted, other=0)
+    top, total = None, None
+    if SIGMOID or NORMALIZE:
+        logit = tl.load(kept + pair, wanted, other=0.0)
+    else:
+        logit = tl.load(kept + chosen, wanted, other=0.0)
+        score, top, total = _softmax(tl.load(kept + row, inside, other=0.0), expert < E)
+    weight, dweight = _weights(logit, rank < K, top, total, SIGMOID, NORMALIZE), tl.load(dweights + pair, wanted, 0.0)
+    mean = tl.sum(weight * dweight, 1)[:, None]
+    drow = tl.zeros([BLOCK_T, BLOCK_E], tl.float32) if SIGMOID or NORMALIZE else -score * mean
+    dchosen = weight * (dweight if SIGMOID and not NORMALIZE else dweight - mean)
     if SIGMOID:
-        dlogit *= tl.sigmoid(-logit)
+        dchosen *= tl.sigmoid(-logit)
     if more is not None:
-        dlogit += tl.load(more + token * E + expert, inside)
-    tl.store(dlogits + token * E + expert, dlogit, inside)
+        drow += tl.load(more + row, inside)
+        dchosen += tl.load(more + chosen, wanted)
+    tl.store(dlogits + row, drow, inside)
+    tl.debug_barrier()
+    tl.store(dlogits + chosen, dchosen, wanted)
 
 
 def choose(logits: Tensor, bias: Tensor, top_k: int, sigmoid: bool, groups: int, top_groups: int, top2: bool) -> Tensor:
@@ -127,7 +139,7 @@ def weigh_backward(
 ) -> None:
     """Fill `dlogits` with the logits' gradient through the weights, plus `more`."""
     num_tokens, num_experts = dlogits.shape
-    grid, blocks = _tiles(num_tokens, num_experts)
+    grid, blocks = _tiles(num_tokens, num_experts, choice.top_k)
     constants = num_experts, choice.top_k, choice.sigmoid, choice.normalize, *blocks
     launch(_weigh_backward, grid, [dlogits, ids, kept, dweights, more], [num_tokens], constants)
 
@@ -135,12 +147,12 @@ def weigh_backward(
 def _launch_choice(logits: Tensor, bias: Tensor, weights: Tensor | None, kept: Tensor | None, choice: Choice) -> Tensor:
     num_tokens, num_experts = logits.shape
     ids = logits.new_empty(num_tokens, choice.top_k, dtype=torch.int32)
-    grid, blocks = _tiles(num_tokens, num_experts)
+    grid, blocks = _tiles(num_tokens, num_experts, choice.top_k)
     launch(_choose, grid, [logits, bias, ids, weights, kept], [num_tokens], (num_experts, *choice, *blocks))
     return ids
 
 
-def _tiles(num_tokens: int, num_experts: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def _tiles(num_tokens: int, num_experts: int, top_k: int) -> tuple[tuple[int, int], tuple[int, ...]]:
     block_e = power_of_two(num_experts)
     block_t = max(1, min(128, 2048 // block_e))
-    return (ceil_div(num_tokens, block_t), 1), (block_t, block_e)
+    return (ceil_div(num_tokens, block_t), 1), (block_t, block_e, power_of_two(top_k))
