@@ -293,6 +293,7 @@ def test_the_default_gpu_step_follows_fp32_and_never_waits_for_the_device(tmp_pa
     optimizer = AdamW(model.shards, job.config.optimizer, 1.0, device)
     batch = step_microbatches(job, job_data(job, load_tokenizer(None)), 0, model)
     train_step(model, optimizer, batch, 1e-3)
+    train_step(model, optimizer, batch, 1e-3)  # captures
     torch.cuda.set_sync_debug_mode("error")
     try:
         train_step(model, optimizer, batch, 1e-3)

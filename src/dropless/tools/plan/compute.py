@@ -37,7 +37,7 @@ def block_seconds(gpu: Gpu, on: Slice, moe: bool, recomputed: str) -> float:
     both = sum(parts) + _GAPS
     repeated = {"nothing": 0, "cheap": parts.widening + parts.pointwise, "all": both}[recomputed]
     host = (_HOST if on.compiled else _EAGER_HOST) * (1 if recomputed == "nothing" else 1 + _FORWARD)
-    return max(both + _FORWARD * repeated, host)
+    return max(both + _FORWARD * repeated, 0 if on.replayed else host)
 
 
 def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:

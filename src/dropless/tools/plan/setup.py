@@ -31,6 +31,7 @@ class Slice(NamedTuple):
     itemsize: int
     compiled: bool
     recipe: str | None
+    replayed: bool = False  # as a CUDA graph
 
     @property
     def tokens(self) -> float:
@@ -110,7 +111,8 @@ class Setup:
     def slice(self) -> Slice:
         layout, how = self.layout, self.execution
         degrees = layout.context, layout.tensor, layout.expert, layout.expert_tensor
-        return Slice(self.model, self.microbatch, self.seq_len, *degrees, how.dtype.itemsize, how.compile, self.recipe)
+        computed = how.dtype.itemsize, how.compile, self.recipe, how.cuda_graph and layout.world_size == 1
+        return Slice(self.model, self.microbatch, self.seq_len, *degrees, *computed)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
