@@ -28,8 +28,8 @@ def trained(family, cuda_graph, steps=STEPS, recipe=None, hook=None, **how):
     model.stages[0].register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     if hook is not None:
         model.stages[0].blocks[1].register_forward_hook(lambda *_: hook(model))
-    torch.manual_seed(0)
-    for count, sequences in steps:
+    for number, (count, sequences) in enumerate(steps):
+        torch.manual_seed(number)  # compiling draws random numbers too
         tokens = torch.randint(config.vocab_size, (count, sequences, 33))
         labels = tokens[..., 1:].where(torch.rand(count, sequences, 32) < torch.rand(()) + 0.2, -100)
         documents = (tokens[..., 1:] < 5).cumsum(-1) if config.attention_mask == "document" else [None] * count
