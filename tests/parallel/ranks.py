@@ -1,7 +1,6 @@
 """Run a function in several ranks. They are forked from a server that has done the imports, so they start at once."""
 
 import datetime
-import gc
 import multiprocessing
 import os
 import tempfile
@@ -14,8 +13,11 @@ import torch
 import torch.distributed as dist
 
 SLOW_IMPORTS = [
+    "sympy.tensor.tensor",
     "torch._dynamo",
     "torch._inductor.compile_fx",
+    "torch.distributed.tensor.experimental",
+    "torch.export._trace",
     "dropless.cli",
     "dropless.parallel.data",
     "dropless.parallel.pipeline",
@@ -27,7 +29,7 @@ SLOW_IMPORTS = [
 def run_ranks(count, function, *args, timeout=240):
     """Return each rank's `function(*args)`, over gloo. The first failure ends the others."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
+    context.set_forkserver_preload([*SLOW_IMPORTS, "tests.parallel.frozen_heap"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [context.Process(target=_rank, args=(rank, count, folder, function, args)) for rank in range(count)]
@@ -49,7 +51,6 @@ def run_ranks(count, function, *args, timeout=240):
 
 
 def _rank(rank, count, folder, function, args):
-    gc.freeze()  # or a collection would copy every page that the fork shares
     torch.set_num_threads(1)
     torch.manual_seed(0)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
