@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from dropless.messages import notice
+from tests.kernels import interpreter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.drop_idle_work()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
