@@ -1,5 +1,6 @@
 """Settings that all tests share."""
 
+import contextlib
 import os
 import types
 
@@ -15,6 +16,11 @@ if not torch.cuda.is_available():
     interpreter.drop_idle_work()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+# With more ranks than cores, gloo's threads preempt each other at every message. Under this policy, which new threads
+# and processes inherit, a thread that wakes waits its turn.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
