@@ -1,6 +1,7 @@
 """Settings that all tests share."""
 
 import contextlib
+import gc
 import os
 import types
 
@@ -26,6 +27,17 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imports from the garbage collector, which would take half a second over each walk through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -40,6 +52,13 @@ def fresh_start(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     notice.cache_clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def imports_stay_frozen(monkeypatch):
+    """A training run freezes all objects and then thaws all. Runs in processes of their own still do."""
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
 
 
 @pytest.fixture
