@@ -4,12 +4,14 @@ TORCH ?= 2.13.0
 BIN = .venv/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: train test lint test-gpu sanitize
+.PHONY: train test lint pytest test-gpu sanitize
 
 train: .venv/installed
 	$(BIN)/dropless train $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
