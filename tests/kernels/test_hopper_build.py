@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,6 +45,22 @@ def test_a_variant_compiles_with_no_spill_and_no_serialised_product(variant):
     assert not re.search(r"C75\d\d|warning", report)
 
 
+@pytest.mark.parametrize(
+    ("variant", "instruction"),
+    [
+        (variants.ragged_rows("project_back", False, 5, 1536, 256, True, Form("silu", True, False)), "LDGSTS"),
+        (variants.ragged_rows("project_back", False, 5, 1536, 256, True, Form("silu", True, False)), "HGMMA"),
+        (variants.ragged_depth(False, 5, 1536, 256, False, False, 0), "LDGSTS"),
+    ],
+    ids=["gathering rows", "the epilogue", "gathering depth"],
+)
+def test_no_wide_multiplication_takes_time_from_the_tensor_cores(variant, instruction, tmp_path):
+    (tmp_path / "kernel").write_bytes(compiler.cubin(variant.file, dict(variant.constants)))
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    code = subprocess.check_output([disassembler, "-c", tmp_path / "kernel"], text=True)
+    assert "IMAD.WIDE" not in code[code.index(f" {instruction}.") : code.rindex(f" {instruction}.")]
+
+
 def test_the_debug_build_compiles():
     image, _ = compiler.compile_kernel(SMALL.file, dict(SMALL.constants) | {"DEBUG": True})
     assert image.startswith(b"\x7fELF")
@@ -79,3 +96,14 @@ def test_triton_takes_over_with_a_notice_when_the_kernels_cannot_be_built(place,
     inputs, dy = make_case(place, 50, 48, 32, 5, 2)  # widths that no other test loads
     assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
     assert "Triton kernels take over: no NVRTC here" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("place", [("hopper", "cuda", torch.bfloat16)], indirect=True)
+def test_triton_takes_over_with_a_notice_where_32_bits_cannot_number_the_pieces(place, monkeypatch, caplog):
+    monkeypatch.setattr("dropless.kernels.hopper.products._MOST_ELEMENTS", 100 * 64)
+    monkeypatch.delattr("dropless.kernels.hopper.products.launch")
+    inputs, dy = make_case(place, 50, 64, 32, 5, 2)
+    assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
+    assert "activations of under 64 GiB" in caplog.text

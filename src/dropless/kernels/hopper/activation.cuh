@@ -46,10 +46,15 @@ struct Part {
   }
   static INLINE int line(u32 step) { return step % STEPS * (16 / STEPS) + lane_index() / LANES_PER_ROW; }
   static INLINE int byte() { return lane_index() % LANES_PER_ROW * 16; }
-  INLINE u64 row(u32 step) const { return u32(first_row + line(step)); }
+  INLINE u32 row(u32 step) const { return first_row + line(step); }
   INLINE u32 column(u32 step) const { return first_column + step / STEPS * HALF_COLUMNS + byte() / 2; }
-  INLINE bool inside(u32 step) const { return line(step) < rows & (WIDTH % HALF_COLUMNS == 0 | column(step) < WIDTH); }
+  INLINE bool inside(u32 step) const {
+    return line(step) < rows & (WIDTH % (2 * HALF_COLUMNS) == 0 | column(step) < WIDTH);
+  }
 };
+
+template <int PITCH, class Place>
+INLINE u32 piece_in(Place part, u32 step) { return piece_at<PITCH>(part.row(step), part.column(step)); }
 
 INLINE void prefetch_weights(const Arguments& args, Tile tile) {
   if (8 * lane_index() < tile.rows) prefetch_line(args.weights + tile.first_row + 8 * lane_index());
@@ -63,7 +68,7 @@ struct WholeRows : Part<128> {
     return {{part.first_row, part.rows, part.first_column}};
   }
   static INLINE int line(u32 step) { return 2 * (step % STEPS) + lane_index() / 16; }
-  INLINE u64 row(u32 step) const { return u32(first_row + 2 * step + lane_index() / 16); }
+  INLINE u32 row(u32 step) const { return first_row + 2 * step + lane_index() / 16; }
   INLINE u32 column(u32) const { return first_column + byte() / 2; }
   INLINE bool inside(u32 step) const { return int(2 * step + lane_index() / 16) < rows; }
 };
@@ -81,14 +86,12 @@ struct Activate {
 
   using Fetched = float;  // the row's router weight
 
-  static INLINE void prefetch(const Arguments& args, Tile tile, int stages_left) {
-    if (stages_left == 0) prefetch_weights(args, tile);
-  }
+  static INLINE void prefetch(const Arguments& args, Tile tile) { prefetch_weights(args, tile); }
 
   INLINE void start(const Arguments&, Tile tile, int warp) { part = Place::of(tile, warp); }
 
   INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
-    return load_if(args.weights + part.row(step), wanted & part.inside(step));
+    return load_if(element(args.weights, part.row(step)), wanted & part.inside(step));
   }
 
   template <class Multiply>
@@ -104,14 +107,14 @@ struct Activate {
     }
     multiply(3);
     const bool inside = part.inside(step);
-    u16* h = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+    uint4* h = element((uint4*)args.out, piece_in<H_WIDTH>(part, step));
     store_global_if(h, gates, inside);
-    if (GATED) store_global_if(h + WIDTH, ups, inside);
+    if (GATED) store_global_if(h + WIDTH / 8, ups, inside);
     if constexpr (CASTS) {
       const float magnitude = largest_in_blocks(results, results).x;
-      store_cast(args, part.row(step) * WIDTH + part.column(step), results, magnitude, inside);
+      store_cast(args, piece_in<WIDTH>(part, step), results, magnitude, inside);
     } else {
-      store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+      store_global_if(element(args.activation, piece_in<WIDTH>(part, step)), results, inside);
     }
   }
 };
@@ -136,29 +139,20 @@ struct ActivateBackward {
     float weight;
   };
 
-  // Brings the tile's H into L2 over its last eight stages. The left map, which no gather needs, describes H.
-  static INLINE void prefetch(const Arguments& args, Tile tile, int stages_left) {
-    if (stages_left == 0) prefetch_weights(args, tile);
-    if (stages_left >= 8) return;
-    const int column = tile.place * TILE + (7 - stages_left) / 2 * BOX;
-    const bool is_up = stages_left % 2 == 0;
-    if (column < WIDTH && (GATED || !is_up) && elect_one()) {
-      UNROLL for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-        const int above = strip_of(warpgroup) * BOX, rows = min(tile.rows - above, BOX);
-        if (rows > 0) prefetch_box(args.left_map, ragged_box(column + is_up * WIDTH, tile.first_row + above, rows));
-      }
-    }
-  }
+  static INLINE void prefetch(const Arguments& args, Tile tile) { prefetch_weights(args, tile); }
 
   INLINE void start(const Arguments&, Tile tile, int warp) { part = Place::of(tile, warp); }
 
+  // Also brings the next step's H into L2. Were it asked for a whole tile early, most would be gone before its use.
   INLINE Fetched fetch(const Arguments& args, u32 step, bool wanted) const {
     Fetched fetched = {};
     wanted &= part.inside(step);
-    const u16* h = args.h + part.row(step) * H_WIDTH + part.column(step);
+    const uint4* h = element(args.h, piece_in<H_WIDTH>(part, step));
     load_once_if(fetched.gates, h, wanted);
-    if (GATED) load_once_if(fetched.ups, h + WIDTH, wanted);
-    fetched.weight = load_if(args.weights + part.row(step), wanted);
+    if (GATED) load_once_if(fetched.ups, h + WIDTH / 8, wanted);
+    fetched.weight = load_if(element(args.weights, part.row(step)), wanted);
+    const u32 next = piece_in<H_WIDTH>(part, step + 1) + (GATED ? lane_index() % 2 * (WIDTH / 8) : 0);
+    prefetch_line_if(element(args.h, next), step + 1 < 2 * STEPS & part.inside(step + 1));
     return fetched;
   }
 
@@ -166,7 +160,7 @@ struct ActivateBackward {
   static INLINE float3 differentiate(float da, float gate, float up, float weight, float& dweight) {
     const float2 f = activate(WEIGHT_BEFORE ? gate * weight : gate);
     const float factor = WEIGHT_BEFORE && !GATED ? 1 : up * weight;
-    const float dgate = da * f.y * factor, dup = da * f.x;
+    const float dgate = da * factor * f.y, dup = da * f.x;
     dweight += WEIGHT_BEFORE ? dgate * gate + (GATED ? dup * up : 0) : dup * up;
     return {WEIGHT_BEFORE ? dgate * weight : dgate, dup * weight, f.x * factor};
   }
@@ -189,16 +183,17 @@ struct ActivateBackward {
     const bool inside = part.inside(step);
     if (!inside) dweight = 0;
     UNROLL for (int apart = 8; apart; apart /= 2) dweight += __shfl_xor_sync(~0u, dweight, apart);
-    u16* dh = (u16*)args.out + part.row(step) * H_WIDTH + part.column(step);
+    const u32 piece = piece_in<H_WIDTH>(part, step);
+    uint4* dh = element((uint4*)args.out, piece);
     store_global_if(dh, dgates, inside);
-    if (GATED) store_global_if(dh + WIDTH, dups, inside);
-    store_global_if(args.activation + part.row(step) * WIDTH + part.column(step), results, inside);
+    if (GATED) store_global_if(dh + WIDTH / 8, dups, inside);
+    store_global_if(element(args.activation, piece_in<WIDTH>(part, step)), results, inside);
     if constexpr (CASTS) {
       const float2 magnitudes = largest_in_blocks(dgates, dups);
-      store_cast(args, part.row(step) * H_WIDTH + part.column(step), dgates, magnitudes.x, inside);
-      store_cast(args, part.row(step) * H_WIDTH + part.column(step) + WIDTH, dups, magnitudes.y, inside);
+      store_cast(args, piece, dgates, magnitudes.x, inside);
+      store_cast(args, piece + WIDTH / 8, dups, magnitudes.y, inside);
     }
-    float* parts = args.dweight_parts + u64(part.first_column / 128u + step / STEPS) * args.num_rows;
-    store_global_if(parts + part.row(step), dweight, inside && Place::byte() == 0);
+    const u32 at = (part.first_column / 128u + step / STEPS) * args.num_rows + part.row(step);
+    store_global_if(element(args.dweight_parts, at), dweight, inside && Place::byte() == 0);
   }
 };

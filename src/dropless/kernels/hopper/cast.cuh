@@ -30,14 +30,14 @@ INLINE u32 to_e4m3(float2 low, float2 high, float multiplier) {
   return four;
 }
 
-// Writes this lane's eight values at element `at` of the cast, whose rows are whole blocks, and the block's scale.
-INLINE void store_cast(const Arguments& args, u64 at, uint4 v, float magnitude, bool wanted) {
+// Writes this lane's eight values as piece `at` of the cast, whose rows are whole blocks, and the block's scale.
+INLINE void store_cast(const Arguments& args, u32 at, uint4 v, float magnitude, bool wanted) {
   const u32 bits = __float_as_uint(magnitude), exponent = (max((bits + 0x1fffffu) >> 23, 9u) - 8) << 23;
   const bool finite = bits < 0x7f800000u;
   const float multiplier = __uint_as_float(finite ? (254u << 23) - exponent : NOT_A_NUMBER);
   const u32 low = to_e4m3(unpack(v.x), unpack(v.y), multiplier), high = to_e4m3(unpack(v.z), unpack(v.w), multiplier);
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }"
-               ::"l"(args.cast + at), "r"(low), "r"(high), "r"(u32(wanted)));
+               ::"l"(element(args.cast, at)), "r"(low), "r"(high), "r"(u32(wanted)));
   const float scale = __uint_as_float(finite ? exponent : NOT_A_NUMBER);
-  store_global_if(args.cast_scales + at / 128, scale, wanted & lane_index() % 16 == 0);
+  store_global_if(element(args.cast_scales, at / 16), scale, wanted & lane_index() % 16 == 0);
 }

@@ -6,9 +6,9 @@
 constexpr int INVALID_ROW = -2;
 
 struct CombineArguments {
-  const u16* values;
+  const uint4* values;
   const int* rows;
-  u16* out;
+  uint4* out;
   u32 num_tokens;
   int period;  // stages of the product for each step
 };
@@ -41,7 +41,8 @@ struct Combine {
       int row = rows[0];
       UNROLL for (int i = 1; i < AT_ONCE; ++i) row = lane_index() % 4 == i ? rows[i] : row;
       const int lane = lane_index() & ~3;  // four lanes' columns make 64 bytes
-      if (row >= 0 && place.inside(lane)) prefetch_line(row_of<PITCH>(args.values + place.column(lane), row));
+      const uint4* values = element(args.values, piece_at<PITCH>(row, place.column(lane)));
+      prefetch_line_if(values, row >= 0 & place.inside(lane));
       add(args);
     } else if (stage == 1 && busy(args)) {
       load(args);
@@ -55,18 +56,19 @@ struct Combine {
   }
 
   INLINE void find_rows(const CombineArguments& args) {
+    const int first = place.step % BATCHES * AT_ONCE;
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-      const int choice = place.step % BATCHES * AT_ONCE + i;
-      const bool real = place.token < args.num_tokens && (CHOICES % AT_ONCE == 0 || choice < CHOICES);
-      rows[i] = real ? __ldg(args.rows + place.token * CHOICES + choice) : -1;
+      const bool real = place.token < args.num_tokens && (CHOICES % AT_ONCE == 0 || first + i < CHOICES);
+      rows[i] = real ? __ldg(element(args.rows, place.token * CHOICES + first) + i) : -1;
     }
   }
 
   INLINE void load(const CombineArguments& args) {
-    const u16* column = args.values + place.column(lane_index());
+    const int column = place.column(lane_index());
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       values[i] = rows[i] == INVALID_ROW ? uint4{~0u, ~0u, ~0u, ~0u} : uint4{};  // NaNs or zeros
-      load_once_if(values[i], row_of<PITCH>(column, rows[i]), rows[i] >= 0 && place.inside(lane_index()));
+      const uint4* from = element(args.values, piece_at<PITCH>(rows[i], column));
+      load_once_if(values[i], from, rows[i] >= 0 && place.inside(lane_index()));
     }
     loaded = place;
     place = place.step + 1 < STEPS ? Place{place.token, place.step + 1} : Place{place.token + gridDim.x * 8, 0};
@@ -85,7 +87,7 @@ struct Combine {
       word(result, j) = pack(sums[2 * j], sums[2 * j + 1]);
     }
     const bool whole = loaded.step % BATCHES == BATCHES - 1 && loaded.token < args.num_tokens;
-    u16* out = args.out + u64(loaded.token) * PITCH + loaded.column(lane_index());
+    uint4* out = element(args.out, piece_at<PITCH>(loaded.token, loaded.column(lane_index())));
     store_global_if(out, result, whole && loaded.inside(lane_index()));
   }
 };

@@ -26,7 +26,8 @@ def project_up(
     width = shape[1] // (1 + form.gated)
     fused = _casts_in_epilogue(scaling, width, form)
     operands = scalings.tokens, E4M3, gate_up.scaling, shape, width, x.dtype, x.get_device()
-    if not num_rows or (kernel := _kernel("project_up", *operands, form, fused)) is None:
+    in_reach = products.has_rows_in_reach(routes, shape[2], width)
+    if not in_reach or (kernel := _kernel("project_up", *operands, form, fused)) is None:
         return emulated.project_up(x, gate_up, routes, form, scalings)
     data, scale = _cast_tokens(x, routes, scalings.tokens, E4M3)
     h, right_map = x.new_empty(num_rows, shape[1]), _matrices_map(gate_up.data, width)
@@ -64,7 +65,8 @@ def project_back(
     width = shape[1]
     fused = _casts_in_epilogue(scaling, width, form)
     operands = scalings.tokens, kind, down.scaling, shape, width, h.dtype, h.get_device()
-    if not num_rows or (kernel := _kernel("project_back", *operands, form, fused)) is None:
+    in_reach = products.has_rows_in_reach(routes, shape[2], width)
+    if not in_reach or (kernel := _kernel("project_back", *operands, form, fused)) is None:
         return emulated.project_back(dy, down, h, routes, form, scalings)
     data, scale = _cast_tokens(dy, routes, scalings.tokens, kind)
     dh, a, h = h.new_empty(h.shape), h.new_empty(num_rows, width), products.aligned(h)
@@ -74,7 +76,6 @@ def project_back(
         kernel,
         routes,
         dh,
-        left_map=maps.ragged_rows(h),
         right_map=_matrices_map(down.data, width),
         gathered=data,
         activation=a,

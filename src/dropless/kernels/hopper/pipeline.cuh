@@ -7,12 +7,12 @@
 // Warps. 0-7   two consumer warpgroups; each stores its last tile in small steps while it multiplies the next
 //        8     (first block only) claims tiles from a global counter and sends them to both blocks
 //        9     loads by TMA: half of the right boxes for both blocks, and the left boxes unless they are gathered
-//        10-11 gather the left boxes with cp.async
+//        10-11 gather the left boxes (`gather.cuh`)
 // Barriers. full[stage]: warp 9's bytes, and each gathering thread.  empty[stage]: both blocks' consumer warps.
 //           posted[slot]: a tile has arrived.  taken[slot]: every warp of both blocks has read it.
 #pragma once
 #include "combine.cuh"
-#include "wgmma.cuh"
+#include "gather.cuh"
 
 constexpr int TILE = 256;
 constexpr int STAGES = 4;
@@ -24,17 +24,17 @@ constexpr int STAGING_BYTES = 4096;  // for each consumer warp
 struct Arguments {
   TensorMap left_map, right_map;
   u32* counter;  // zero before and after each launch
-  const u16* gathered;
+  const uint4* gathered;
   const int *offsets, *busiest, *tokens;
   const float* weights;
   void* out;
-  u16* activation;
-  const u16* h;
+  uint4* activation;
+  const uint4* h;
   float* dweight_parts;
   u32 num_rows;
   CombineArguments combine;
   const float *left_scales, *right_scales;  // of 8-bit operands
-  unsigned char* cast;                      // an epilogue's 8-bit result
+  uint2* cast;                              // an epilogue's 8-bit result
   float* cast_scales;
 };
 
@@ -74,32 +74,6 @@ INLINE bool is_full(Tile tile) { return LAST_COLUMNS == TILE || !Product::is_las
 // Coordinates in a map made by `maps.ragged_rows`: a box of `rows` rows, and zeros below them.
 INLINE int4 ragged_box(int column, int first_row, int rows) {
   return {column, (1 << 30) - rows, first_row + rows, 1 << 30};
-}
-
-// Lane i gets the tokens of the tile's rows `skip` + i and `skip` + 32 + i. Past the last row its token repeats:
-// that is cheaper than a mask, and such rows are either not stored or multiplied by zeros.
-INLINE int2 load_tokens(const Arguments& args, Tile tile, int skip) {
-  if (tile.rows == 0) return {0, 0};
-  const int* tokens = args.tokens + tile.first_row;
-  const int row = skip + lane_index();
-  return {__ldg(tokens + min(row, tile.rows - 1)), __ldg(tokens + min(row + 32, tile.rows - 1))};
-}
-
-// The token whose row this lane helps to copy in the i-th of the 16 rounds that fill a box.
-INLINE u32 token_in_round(int2 tokens, int i) {
-  return __shfl_sync(~0u, i < 8 ? tokens.x : tokens.y, i % 8 * 4 + lane_index() / 8);
-}
-
-// One warp fills a box with 64 columns of the tokens' rows, four rows a round; or with zeros unless `real`.
-template <int PITCH, class Tokens>
-INLINE void gather_box(u32 box, const u16* matrix, int column, bool real, Tokens token) {
-  const int line = lane_index() / 8, piece = lane_index() % 8;
-  const bool inside = PITCH % BOX == 0 || column + 8 * piece < PITCH;
-  const u16* from = matrix + (inside ? column + 8 * piece : 0);
-  const u32 to = box + line * 128 + (piece ^ line) * 16;
-  UNROLL for (int i = 0; i < 16; ++i) {
-    copy_16_bytes_or_zero((to ^ i % 2 * 64) + i * 512, row_of<PITCH>(from, token(i)), inside && real);
-  }
 }
 
 INLINE bool next_tile(Shared shared, Ring<SLOTS>& slot, Tile& tile) {
@@ -152,21 +126,27 @@ INLINE void load_boxes(const Arguments& args, Shared shared) {
         }
       }
       Product::Scales::prefetch(args, tile, done / BOX);
-      Product::Epilogue::prefetch(args, tile, (Product::depth(tile) - done - 1) / BOX);
     }
+    Product::Epilogue::prefetch(args, tile);
   }
 }
 
 template <class Product>
-INLINE void gather_boxes(const Arguments& args, Shared shared, int warpgroup) {
+INLINE void gather_boxes(const Arguments& args, Shared shared, int second) {
   Ring<SLOTS> slot;
   Ring<STAGES> stage;
   for (Tile tile; next_tile(shared, slot, tile);) {
-    typename Product::Gather gather(args, tile, strip_of(warpgroup));
-    NO_UNROLL for (int done = 0; done < Product::depth(tile); done += BOX, ++stage.turn) {
-      barrier_wait(shared.empty(stage.index()), stage.parity() ^ 1);
-      if (Product::has(tile, strip_of(warpgroup))) gather.fill(args, tile, shared.left(stage.index(), warpgroup), done);
-      barrier_arrive_after_copies(shared.full(stage.index()));
+    typename Product::Gather gather(args, tile, second);
+    NO_UNROLL for (int done = 0; done < Product::depth(tile);) {
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        if (done >= Product::depth(tile)) break;
+        barrier_wait(shared.empty(stage.index()), stage.parity() ^ 1);
+        gather.fill(tile, shared.left(stage.index(), 0), done, turn);
+        barrier_arrive_after_copies(shared.full(stage.index()));
+        done += BOX;
+        ++stage.turn;
+      }
+      if (done < Product::depth(tile)) gather.advance(args, tile, done);
     }
   }
 }

@@ -21,6 +21,7 @@ _THREADS = 384
 _SHARED_BYTES = 4 * 6 * 8192 + 8 * 4096 + 256
 _ARGUMENTS = struct.Struct("<128s128s10QI4x3Q2i4Q40x")
 _DTYPES = (torch.bfloat16, torch.float16)
+_MOST_ELEMENTS = 2**35
 
 
 def project_up(x: Tensor, gate_up: Tensor, routes: Routes, form: Form) -> tuple[Tensor, Tensor]:
@@ -50,9 +51,8 @@ def project_back(dy: Tensor, down: Tensor, h: Tensor, routes: Routes, form: Form
         return portable.project_back(dy, down, h, routes, form)
     dh, a = h.new_empty(h.shape), h.new_empty(h.shape[0], width)
     parts = routes.weights.new_empty(-(-width // 128), h.shape[0])
-    h, dy = aligned(h), aligned(dy)
-    left_map, right_map = maps.ragged_rows(h), maps.matrices(down, width)
-    launch(kernel, routes, dh, left_map=left_map, right_map=right_map, gathered=dy, activation=a, h=h, parts=parts)
+    right_map = maps.matrices(down, width)
+    launch(kernel, routes, dh, right_map=right_map, gathered=aligned(dy), activation=a, h=aligned(h), parts=parts)
     return dh, a, sum_parts(parts, routes)
 
 
@@ -101,7 +101,16 @@ def _suits(routes: Routes, height: int, width: int) -> bool:
     if (height | width) % 8:
         notice("The Hopper kernels need widths that are multiples of 8, so these experts run on the Triton kernels.")
         return False
-    return height * width * routes.tokens.shape[0] > 0
+    return height * width > 0 and has_rows_in_reach(routes, height, width)
+
+
+def has_rows_in_reach(routes: Routes, height: int, width: int) -> bool:
+    """The kernels number 16-byte pieces in 32 bits. H is twice `width` wide."""
+    num_rows = routes.tokens.shape[0]
+    if max(num_rows, routes.rows.shape[0]) * max(height, 2 * width) >= _MOST_ELEMENTS:
+        notice("The Hopper kernels take activations of under 64 GiB, so these experts run on slower kernels.")
+        return False
+    return num_rows > 0
 
 
 def _rows_kernel(

@@ -131,13 +131,19 @@ INLINE void barrier_arrive_after_copies(u32 barrier) {
 
 // ---- Loads and stores
 
-// In one instruction, which the compiler does not find by itself.
-template <int PITCH>
-INLINE const u16* row_of(const u16* matrix, u32 row) {
-  const u16* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "n"(2 * PITCH), "l"(matrix));
+// `base + index`. The compiler would use a multiplication to 64 bits (IMAD.WIDE), which stops the tensor cores for
+// several cycles; spelled so, it shifts and adds.
+// Matrices are indexed in pieces of 16 bytes, so 32 bits reach over 64 GiB.
+template <class T>
+INLINE T* element(T* base, u32 index) {
+  T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(sizeof(T)), "l"(base));
   return address;
 }
+
+// The number of the piece at a row and a column of 16-bit elements.
+template <int PITCH>
+INLINE u32 piece_at(u32 row, u32 column = 0) { return row * (PITCH / 8) + column / 8; }
 
 INLINE uint4 load_shared(u32 address) {
   uint4 v;
@@ -178,9 +184,8 @@ INLINE float load_if(const float* address, bool wanted) {
 
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-INLINE void prefetch_box(const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+INLINE void prefetch_line_if(const void* address, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
 }
 
 // A predicate, where an `if` would often become a branch.

@@ -10,13 +10,16 @@ constexpr int TALL = ceil_div(HEIGHT, TILE), ACROSS = ceil_div(WIDTH, TILE);
 INLINE int first_line(Tile tile, int strip) {
   return (TALL <= ACROSS ? u32(tile.place) % TALL : u32(tile.place) / ACROSS) * TILE + strip * BOX;
 }
-INLINE int first_column(Tile tile) { return (TALL <= ACROSS ? u32(tile.place) / TALL : u32(tile.place) % ACROSS) * TILE; }
+INLINE int first_column(Tile tile) {
+  return (TALL <= ACROSS ? u32(tile.place) / TALL : u32(tile.place) % ACROSS) * TILE;
+}
 
 struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_TO_OUT, 4> {
   INLINE void start(const Arguments&, Tile tile, int warp) {
     const int line = first_line(tile, strip_of(warp / 4)) + (TRANSPOSED ? 0 : warp % 4 * 16);
     const int column = first_column(tile) + (TRANSPOSED ? warp % 4 * 32 : 0);
-    corner = i64(tile.expert) * HEIGHT * WIDTH + (TRANSPOSED ? i64(column) * HEIGHT + line : i64(line) * WIDTH + column);
+    const i64 within = TRANSPOSED ? i64(column) * HEIGHT + line : i64(line) * WIDTH + column;
+    corner = i64(tile.expert) * HEIGHT * WIDTH + within;
     rows = TRANSPOSED ? WIDTH - column : HEIGHT - line;
     columns = TRANSPOSED ? HEIGHT - line : WIDTH - column;
   }
@@ -38,22 +41,42 @@ struct RaggedDepth {
     return ragged_box(first_column(tile) + box * BOX, tile.first_row + done, min(tile.rows - done, BOX));
   }
 
-  // Asks for tokens four stages at a time, four stages early.
+  // Both strips take the same tokens, so each of the two warps fills 32 lines of both boxes. It asks for the tokens of
+  // TURNS stages at a time, as many stages early.
   struct Gather {
-    int2 tokens[4], later[4];
-    int line;
-    INLINE Gather(const Arguments& args, Tile tile, int strip) : line(first_line(tile, strip)) {
-      UNROLL for (int i = 0; i < 4; ++i) later[i] = load_tokens(args, tile, i * BOX);
-    }
-    INLINE void fill(const Arguments& args, Tile tile, u32 box, int done) {
-      const int turn = done / BOX % 4;
-      if (turn == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) tokens[i] = later[i];
+    LanePlace place;
+    int skip;
+    u32 pieces[TURNS], later_tokens[TURNS];
+    const uint4* columns;
+    bool inside[2];
+
+    INLINE Gather(const Arguments& args, Tile tile, int second) : skip(32 * second) {
+      ask(args, tile, 0);
+      columns = args.gathered + first_line(tile, strip_of(0)) / 8 + place.piece;
+      UNROLL for (int box = 0; box < 2; ++box) {
+        const int line = first_line(tile, strip_of(box)) + 8 * place.piece;
+        inside[box] = tile.rows > 0 && (HEIGHT % TILE == 0 || line < HEIGHT);
       }
-      gather_box<HEIGHT>(box, args.gathered, line, tile.rows > 0, [&](int i) { return token_in_round(tokens[0], i); });
-      UNROLL for (int i = 0; i < 3; ++i) tokens[i] = tokens[i + 1];
-      if (turn == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) later[i] = load_tokens(args, tile, done + (4 + i) * BOX);
+      advance(args, tile, 0);
+    }
+
+    INLINE void ask(const Arguments& args, Tile tile, int done) {
+      UNROLL for (int i = 0; i < TURNS; ++i) {
+        later_tokens[i] = load_token(args.tokens + tile.first_row, tile.rows, done + i * BOX + skip);
+      }
+    }
+
+    INLINE void advance(const Arguments& args, Tile tile, int done) {
+      UNROLL for (int i = 0; i < TURNS; ++i) pieces[i] = piece_at<HEIGHT>(later_tokens[i]);
+      ask(args, tile, done + TURNS * BOX);
+    }
+
+    INLINE void fill(Tile, u32 boxes, int, int turn) const {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const uint4* row = element(columns, in_round(pieces[turn], i));
+        UNROLL for (int box = 0; box < 2; ++box) {  // a block's strips are two apart
+          place.copy(boxes + box * BOX_BYTES + skip * 128, i, row + box * 2 * BOX / 8, inside[box]);
+        }
       }
     }
   };

@@ -29,7 +29,7 @@ struct RaggedRows {
   using Epilogue = EpilogueOf<KIND>::Type;
   using SideJob = Combine<WIDTH, 0>;
   static constexpr bool GATHERS = KIND != PLAIN, LEFT_ACROSS = false, RIGHT_ACROSS = MATRIX_ACROSS;
-  static constexpr int PRODUCER_REGISTERS = 40;
+  static constexpr int PRODUCER_REGISTERS = GATHERS ? 56 : 40;
   static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
 #if FLOAT8
   using Scales = Float8Scales<PAIRED, KIND != BACK>;
@@ -53,14 +53,32 @@ struct RaggedRows {
     return RIGHT_ACROSS ? int4{column, done, half, tile.expert} : int4{done, column, half, tile.expert};
   }
 
+  // Each of the two warps fills one strip's boxes. A lane keeps its 16 addresses, and moves them once in TURNS stages.
   struct Gather {
-    u32 tokens[16];
-    INLINE Gather(const Arguments& args, Tile tile, int strip) {
-      const int2 loaded = load_tokens(args, tile, strip * BOX);
-      UNROLL for (int i = 0; i < 16; ++i) tokens[i] = token_in_round(loaded, i);
+    LanePlace place;
+    int second;
+    const uint4* rows[16];
+
+    INLINE Gather(const Arguments& args, Tile tile, int second) : second(second) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int token = load_token(args.tokens + tile.first_row, tile.rows, strip_of(second) * BOX + 32 * half);
+        UNROLL for (int i = 0; i < 8; ++i) {
+          rows[8 * half + i] = element(args.gathered + place.piece, in_round(piece_at<DEPTH>(token), i));
+        }
+      }
     }
-    INLINE void fill(const Arguments& args, Tile, u32 box, int done) {
-      gather_box<DEPTH>(box, args.gathered, done, true, [&](int i) { return tokens[i]; });
+
+    INLINE void advance(const Arguments&, Tile, int) {
+      UNROLL for (int i = 0; i < 16; ++i) {
+        rows[i] += TURNS * BOX / 8;
+        asm("" : "+l"(rows[i]));  // or the compiler would add an offset for each copy instead
+      }
+    }
+
+    INLINE void fill(Tile tile, u32 boxes, int done, int turn) const {
+      if (!has(tile, strip_of(second))) return;
+      const bool inside = DEPTH % BOX == 0 || done + 8 * place.piece < DEPTH;
+      UNROLL for (int i = 0; i < 16; ++i) place.copy(boxes + second * BOX_BYTES, i, rows[i] + turn * BOX / 8, inside);
     }
   };
 

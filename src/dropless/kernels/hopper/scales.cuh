@@ -61,12 +61,14 @@ struct Float8Scales {
 
   INLINE Stage load(int stage, bool wanted) const {
     Stage scales;
-    UNROLL for (int row = 0; row < 2; ++row) scales.left[row] = load_if(left[row] + (LEFT_BLOCKS ? stage : 0), wanted);
+    UNROLL for (int row = 0; row < 2; ++row) {
+      scales.left[row] = load_if(LEFT_BLOCKS ? element(left[row], stage) : left[row], wanted);
+    }
     UNROLL for (int side = 0; side < SIDES; ++side) {
       const int block = PAIRED ? (2 * tile.expert + side) * WIDTH_BLOCKS + tile.place
                                : tile.expert * WIDTH_BLOCKS + min(2 * tile.place + side, WIDTH_BLOCKS - 1);
-      const float* at = args.right_scales + (RIGHT_SCALES == BY_BLOCK ? block * DEPTH_BLOCKS + stage : tile.expert);
-      scales.right[side] = RIGHT_SCALES == BY_COLUMN ? 1 : load_if(at, wanted);
+      const int at = RIGHT_SCALES == BY_BLOCK ? block * DEPTH_BLOCKS + stage : tile.expert;
+      scales.right[side] = RIGHT_SCALES == BY_COLUMN ? 1 : load_if(element(args.right_scales, at), wanted);
     }
     return scales;
   }

@@ -22,7 +22,7 @@ struct Store {
   int rows, columns;   // that the output has from there on
 
   struct Fetched {};
-  static INLINE void prefetch(const Arguments&, Tile, int) {}
+  static INLINE void prefetch(const Arguments&, Tile) {}
   INLINE Fetched fetch(const Arguments&, u32, bool) const { return {}; }
 
   template <class Multiply>
