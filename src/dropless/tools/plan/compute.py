@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from dropless.precision.recipes import RECIPES, are_thin_experts, is_thin_linear
 from dropless.tools.plan.gpus import Gpu
 from dropless.tools.plan.setup import Slice
 from dropless.tools.plan.weights import local_shapes
@@ -15,9 +16,11 @@ _ATTENTION_SHARE, _NARROW_ATTENTION_SHARE = 0.45, 0.34  # narrow heads are under
 _BANDWIDTH_SHARE = 0.85
 _PASSES = 7  # over each value of the stream, the queries, keys and values, by norms, rotations and residuals
 _GAPS = 0.2e-3  # seconds between a block's kernels
+# Speeds of products beside bf16's, casts included, from the float8 steps of Llama 3, DeepSeek and Qwen3.
+_TENSORWISE_SPEED, _EIGHT_BIT_SPEED = 1.6, 1.25  # of linear layers with one scale a tensor, and of all others
 # Not from those profiles.
 _FP32_EXPERTS_SHARE = 0.45
-_EIGHT_BIT_SPEED, _EMULATED_SPEED = 1.25, 0.7  # of products, casts included, beside bf16's
+_EMULATED_SPEED = 0.7
 _HOST, _EAGER_HOST = 2e-3, 3e-3  # seconds to launch a block's kernels
 
 _FORWARD = 1 / 3  # of the work of both passes
@@ -42,12 +45,10 @@ def block_seconds(gpu: Gpu, on: Slice, moe: bool, recomputed: str) -> float:
 
 def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:
     model, peak, (heads, key_heads) = on.model, _peak(gpu, on), on.heads
-    native = gpu.fp8_tflops > 0 and (on.recipe != "mxfp8" or gpu.fp8_tflops > 4000)  # MXFP8 needs Blackwell
-    products = peak * (1 if on.recipe is None else _EIGHT_BIT_SPEED if native else _EMULATED_SPEED)
 
     widening = narrowing = moved = 0.0
     for name, shape in local_shapes(model, moe, on.tensor, on.expert, on.expert_tensor).items():
-        size = math.prod(shape)
+        size, products = math.prod(shape), peak * _speed(gpu, on, shape)
         if len(shape) == 3:
             rows = on.pairs / shape[0] + 64  # each expert's last tile is half empty
             widening += 6 * size * rows / (products * (_EXPERTS_SHARE if on.itemsize == 2 else _FP32_EXPERTS_SHARE))
@@ -70,6 +71,19 @@ def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:
     flops = 3.5 * on.tokens * keys * heads * (model.qk_dim + model.v_dim)
     share = _ATTENTION_SHARE if model.qk_dim >= 128 else _NARROW_ATTENTION_SHARE
     return _Seconds(widening, narrowing, flops / (peak * share), moving_seconds(gpu, moved))
+
+
+def _speed(gpu: Gpu, on: Slice, shape: tuple[int, ...]) -> float:
+    """Of the products with a weight of this shape, beside those with no recipe."""
+    if on.recipe is None or len(shape) < 2:
+        return 1
+    recipe, linear = RECIPES[on.recipe], len(shape) == 2
+    thin = is_thin_linear(*shape) if linear else are_thin_experts(on.model.dim, on.model.expert_dim)
+    if recipe.spares_thin and thin:
+        return 1
+    if gpu.fp8_tflops == 0 or (on.recipe == "mxfp8" and gpu.fp8_tflops <= 4000):  # MXFP8 needs Blackwell
+        return _EMULATED_SPEED
+    return _TENSORWISE_SPEED if linear and recipe.activations == "tensor" else _EIGHT_BIT_SPEED
 
 
 def loss_seconds(gpu: Gpu, on: Slice) -> float:
