@@ -2,8 +2,6 @@
 #pragma once
 #include "wgmma.cuh"
 
-constexpr int TURNS = 4;  // stages in the gathering loop's unrolled body
-
 // The token of one of the 32 rows from `skip` on, laid out for `in_round`. Past the last row its token
 // repeats: that is cheaper than a mask, and such rows are either not stored or multiplied by zeros.
 INLINE int load_token(const int* tokens, int rows, int skip) {

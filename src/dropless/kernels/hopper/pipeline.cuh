@@ -131,6 +131,7 @@ INLINE void load_boxes(const Arguments& args, Shared shared) {
   }
 }
 
+// A Gather fills TURNS stages, which are unrolled, between two calls of `advance`.
 template <class Product>
 INLINE void gather_boxes(const Arguments& args, Shared shared, int second) {
   Ring<SLOTS> slot;
@@ -138,10 +139,10 @@ INLINE void gather_boxes(const Arguments& args, Shared shared, int second) {
   for (Tile tile; next_tile(shared, slot, tile);) {
     typename Product::Gather gather(args, tile, second);
     NO_UNROLL for (int done = 0; done < Product::depth(tile);) {
-      UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+      UNROLL for (int turn = 0; turn < Product::Gather::TURNS; ++turn) {
         if (done >= Product::depth(tile)) break;
         barrier_wait(shared.empty(stage.index()), stage.parity() ^ 1);
-        gather.fill(tile, shared.left(stage.index(), 0), done, turn);
+        gather.fill(args, tile, shared.left(stage.index(), 0), done, turn);
         barrier_arrive_after_copies(shared.full(stage.index()));
         done += BOX;
         ++stage.turn;

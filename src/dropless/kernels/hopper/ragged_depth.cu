@@ -44,6 +44,7 @@ struct RaggedDepth {
   // Both strips take the same tokens, so each of the two warps fills 32 lines of both boxes. It asks for the tokens of
   // TURNS stages at a time, as many stages early.
   struct Gather {
+    static constexpr int TURNS = 4;
     LanePlace place;
     int skip;
     u32 pieces[TURNS], later_tokens[TURNS];
@@ -71,7 +72,7 @@ struct RaggedDepth {
       ask(args, tile, done + TURNS * BOX);
     }
 
-    INLINE void fill(Tile, u32 boxes, int, int turn) const {
+    INLINE void fill(const Arguments&, Tile, u32 boxes, int, int turn) const {
       UNROLL for (int i = 0; i < 8; ++i) {
         const uint4* row = element(columns, in_round(pieces[turn], i));
         UNROLL for (int box = 0; box < 2; ++box) {  // a block's strips are two apart

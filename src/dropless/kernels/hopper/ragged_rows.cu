@@ -29,7 +29,7 @@ struct RaggedRows {
   using Epilogue = EpilogueOf<KIND>::Type;
   using SideJob = Combine<WIDTH, 0>;
   static constexpr bool GATHERS = KIND != PLAIN, LEFT_ACROSS = false, RIGHT_ACROSS = MATRIX_ACROSS;
-  static constexpr int PRODUCER_REGISTERS = GATHERS ? 56 : 40;
+  static constexpr int PRODUCER_REGISTERS = 40;
   static constexpr bool PAIRED = KIND == UP && GATED;  // right boxes are gate, up, gate, up
 #if FLOAT8
   using Scales = Float8Scales<PAIRED, KIND != BACK>;
@@ -53,32 +53,27 @@ struct RaggedRows {
     return RIGHT_ACROSS ? int4{column, done, half, tile.expert} : int4{done, column, half, tile.expert};
   }
 
-  // Each of the two warps fills one strip's boxes. A lane keeps its 16 addresses, and moves them once in TURNS stages.
+  // Each of the two warps fills one strip's boxes.
   struct Gather {
+    static constexpr int TURNS = 1;
     LanePlace place;
     int second;
-    const uint4* rows[16];
+    u32 pieces[16];
 
     INLINE Gather(const Arguments& args, Tile tile, int second) : second(second) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const int token = load_token(args.tokens + tile.first_row, tile.rows, strip_of(second) * BOX + 32 * half);
-        UNROLL for (int i = 0; i < 8; ++i) {
-          rows[8 * half + i] = element(args.gathered + place.piece, in_round(piece_at<DEPTH>(token), i));
-        }
+        UNROLL for (int i = 0; i < 8; ++i) pieces[8 * half + i] = in_round(piece_at<DEPTH>(token), i);
       }
     }
 
-    INLINE void advance(const Arguments&, Tile, int) {
-      UNROLL for (int i = 0; i < 16; ++i) {
-        rows[i] += TURNS * BOX / 8;
-        asm("" : "+l"(rows[i]));  // or the compiler would add an offset for each copy instead
-      }
-    }
+    INLINE void advance(const Arguments&, Tile, int) {}
 
-    INLINE void fill(Tile tile, u32 boxes, int done, int turn) const {
+    INLINE void fill(const Arguments& args, Tile tile, u32 boxes, int done, int) const {
       if (!has(tile, strip_of(second))) return;
+      const uint4* from = element(args.gathered, done / 8 + place.piece);
       const bool inside = DEPTH % BOX == 0 || done + 8 * place.piece < DEPTH;
-      UNROLL for (int i = 0; i < 16; ++i) place.copy(boxes + second * BOX_BYTES, i, rows[i] + turn * BOX / 8, inside);
+      UNROLL for (int i = 0; i < 16; ++i) place.copy(boxes + second * BOX_BYTES, i, element(from, pieces[i]), inside);
     }
   };
 
