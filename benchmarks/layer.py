@@ -39,6 +39,14 @@ def wall_ms(step: Callable[[], object], rounds: int = 7) -> float:
     return statistics.median(times)
 
 
+def replayed_ms(step: Callable[[], object]) -> float:
+    """With no host code, but under the sustained load that a profile is too short to show."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return wall_ms(graph.replay)
+
+
 def kernel_times(step: Callable[[], object], runs: int = 20) -> list[tuple[str, float]]:
     """Each kernel of a step in order, with its median time in microseconds."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -82,9 +90,10 @@ def main() -> None:
         shape = shape_named(name)
         step = make_step(shape, arguments.skew, arguments.recipe)
         step()
-        wall, kernels = wall_ms(step), kernel_times(step)
+        row = {"shape": name, "wall_ms": wall_ms(step), "replayed_ms": replayed_ms(step)}
+        kernels = kernel_times(step)
         del step
-        row = {"shape": name, "wall_ms": wall, "kernel_ms": sum(time for _, time in kernels) / 1000}
+        row["kernel_ms"] = sum(time for _, time in kernels) / 1000
         row["cublas_ms"] = cublas_ms(*shape)
         row = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
         row["kernels_us"] = [(kernel[:24], round(time)) for kernel, time in kernels if time >= 20]
