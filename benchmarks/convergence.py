@@ -25,19 +25,19 @@ SETTINGS = {
     "model.n_kv_heads": 2,
     "model.top_k": 2,
     "model.vocab_size": 384,
-    "training.seq_len": 1024,
+    "training.seq_len": 256,
     "training.local_batch_size": 32,
-    "training.steps": 916,
-    "optimizer.lr": 1.5e-3,
-    "lr_scheduler.warmup_steps": 80,
+    "training.steps": 3664,
+    "optimizer.lr": 1e-3,
+    "lr_scheduler.warmup_steps": 200,
     "lr_scheduler.decay_ratio": 0.5,
     "compile.enable": False,  # compiling would take longer than it saves
-    "metrics.log_freq": 100,
+    "metrics.log_freq": 400,
     "validation.enable": True,
     "validation.seq_len": -1,
-    "validation.local_batch_size": 32,
+    "validation.local_batch_size": 128,
     "validation.steps": -1,
-    "validation.freq": 100,
+    "validation.freq": 400,
 }
 COLOURS = ("#222222", "#999999", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 Curve = list[tuple[int, float]]  # tokens, validation loss
