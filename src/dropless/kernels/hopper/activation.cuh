@@ -152,7 +152,7 @@ struct ActivateBackward {
     if (GATED) load_once_if(fetched.ups, h + WIDTH / 8, wanted);
     fetched.weight = load_if(element(args.weights, part.row(step)), wanted);
     const u32 next = piece_in<H_WIDTH>(part, step + 1) + (GATED ? lane_index() % 2 * (WIDTH / 8) : 0);
-    prefetch_line_if(element(args.h, next), step + 1 < 2 * STEPS & part.inside(step + 1));
+    prefetch_line_if(element(args.h, next), wanted & step + 1 < 2 * STEPS & part.inside(step + 1));
     return fetched;
   }
 
