@@ -183,6 +183,31 @@ def test_a_gradient_that_a_hook_has_seen_is_not_changed_afterwards(place):
 
 
 @on_every_backend
+def test_a_hook_on_the_router_sees_the_whole_gradient_of_its_logits(place):
+    layer, x, dy = make(None, place.device, place.dtype)
+    logits = []
+    layer.router.register_forward_hook(lambda _, __, outputs: logits.append(outputs[2]))
+    y = layer(x)
+    logits[0].retain_grad()
+    y.backward(dy)
+    expected = logits[0].grad.T @ x.flatten(0, 1).float()
+    assert_close([layer.router.weight.grad], [expected.double()], place.dtype, ["router"])
+
+
+@on_every_backend
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_backward_pass_through_the_logits_alone_counts_no_token(place, everywhere):
+    layer, x, dy = make(None, place.device, place.dtype)
+    outputs = {}
+    register = torch.nn.modules.module.register_module_forward_hook
+    with (register if everywhere else layer.router.register_forward_hook)(lambda m, _, out: outputs.update({m: out})):
+        y = layer(x)
+    outputs[layer.router][2].sum().backward(retain_graph=True)
+    y.backward(dy)
+    assert dropless.update_balance(layer)[""].tokens_per_expert.sum() == 66
+
+
+@on_every_backend
 def test_recomputation_breaks_ties_the_same_way(place):
     layer, x, dy = make(None, place.device, place.dtype)
     layer.router.weight.data.zero_(), layer.router.selection_bias.zero_()

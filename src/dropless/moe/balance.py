@@ -81,8 +81,10 @@ class Balance(nn.Module):
             mask = None if mask is None else mask.view(shape)
             losses = self._losses(logits.unflatten(0, shape), expert_ids.unflatten(0, shape), mask, score)
         if losses is None and untraced(carrier):
-            # The same count as the operator's, at a fraction of its time on the host.
-            carrier.register_hook(lambda _: _add_counts(self.tokens_per_expert, expert_ids))
+            # The same count as the operator's, at a fraction of its time on the host. The gradient is None in a
+            # backward pass that came only through the router's logits.
+            totals = self.tokens_per_expert
+            carrier.register_hook(lambda grad: grad if grad is None else _add_counts(totals, expert_ids))
             return carrier
         return _attach(carrier, losses, expert_ids, self.tokens_per_expert, self.loss_totals, self.loss_scale)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from dropless.kernels.operator import untraced
 from dropless.messages import DroplessError
 from dropless.moe.balance import Balance
 from dropless.moe.experts import Device, Experts, FeedForward
@@ -108,7 +109,9 @@ class MoE(nn.Module):
             raise DroplessError(f"token_mask is {list(token_mask.shape)}; it must be {list(x.shape[:-1])}.")
         router, flat = self.router, x.ndim == 2
         tokens = x if flat else x.reshape(-1, self.dim)
-        share_gradient = self.dispatcher is run_locally and not has_hooks(self.experts)
+        # A hook could hold the shared gradient, or want the logits' gradient, which the fused router never makes.
+        unwatched = untraced(x) and not (has_hooks(router) or has_hooks(self.experts))
+        share_gradient = unwatched and self.dispatcher is run_locally
         expert_ids, weights, logits, tokens = router(tokens, share_gradient)
         mask = None if token_mask is None else token_mask.reshape(-1).bool()
         shape = (math.prod(x.shape[:-2]), x.shape[-2] if x.ndim > 1 else 1)
