@@ -121,3 +121,19 @@ def test_bytes_cross_the_network_only_between_nodes():
     assert sent("--parallelism.data_parallel_replicate_degree 8", 8) == pytest.approx((8 * 7 / 8, 0))
     nvlink, network = sent("--parallelism.fsdp_reshard_after_forward never", 16)
     assert (nvlink + network, network) == pytest.approx((6 * 15 / 16, 6 * 15 / 16 / 8))
+
+
+def test_a_slow_host_limits_a_small_model_unless_its_step_is_replayed():
+    def seconds(flags):
+        return estimate_step(Setup.of(job_of(f"moe_1b --training.seq_len 128 {flags}", 1)), H100).seconds
+
+    assert seconds("") < 0.8 * seconds("--compile.cuda_graph false")
+
+
+def test_float8_spares_what_is_thin_as_a_whole_and_not_what_is_split():
+    def seconds(flags, recipe, world_size):
+        job = job_of(f"{flags} --training.local_batch_size 8 --quantize.recipe {recipe}", world_size)
+        return estimate_step(Setup.of(job), H100).seconds
+
+    assert seconds("llama3_8b --tp 8", "float8", 8) == seconds("llama3_8b --tp 8", "float8_tensorwise", 8)
+    assert seconds("moe_1b", "float8", 1) > seconds("moe_1b", "float8_tensorwise", 1)

@@ -46,9 +46,10 @@ def block_seconds(gpu: Gpu, on: Slice, moe: bool, recomputed: str) -> float:
 def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:
     model, peak, (heads, key_heads) = on.model, _peak(gpu, on), on.heads
 
+    whole = local_shapes(model, moe, 1, 1, 1)
     widening = narrowing = moved = 0.0
     for name, shape in local_shapes(model, moe, on.tensor, on.expert, on.expert_tensor).items():
-        size, products = math.prod(shape), peak * _speed(gpu, on, shape)
+        size, products = math.prod(shape), peak * _speed(gpu, on, whole[name])
         if len(shape) == 3:
             rows = on.pairs / shape[0] + 64  # each expert's last tile is half empty
             widening += 6 * size * rows / (products * (_EXPERTS_SHARE if on.itemsize == 2 else _FP32_EXPERTS_SHARE))
@@ -74,7 +75,7 @@ def _block_parts(gpu: Gpu, on: Slice, moe: bool) -> _Seconds:
 
 
 def _speed(gpu: Gpu, on: Slice, shape: tuple[int, ...]) -> float:
-    """Of the products with a weight of this shape, beside those with no recipe."""
+    """Of the products with a weight of this shape before it is split, beside those with no recipe."""
     if on.recipe is None or len(shape) < 2:
         return 1
     recipe, linear = RECIPES[on.recipe], len(shape) == 2
