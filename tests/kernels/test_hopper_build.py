@@ -106,4 +106,4 @@ def test_triton_takes_over_with_a_notice_where_32_bits_cannot_number_the_pieces(
     monkeypatch.delattr("dropless.kernels.hopper.products.launch")
     inputs, dy = make_case(place, 50, 64, 32, 5, 2)
     assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
-    assert "activations of under 64 GiB" in caplog.text
+    assert "32 GiB or more" in caplog.text

@@ -41,8 +41,8 @@ struct Combine {
       int row = rows[0];
       UNROLL for (int i = 1; i < AT_ONCE; ++i) row = lane_index() % 4 == i ? rows[i] : row;
       const int lane = lane_index() & ~3;  // four lanes' columns make 64 bytes
-      const uint4* values = element(args.values, piece_at<PITCH>(row, place.column(lane)));
-      prefetch_line_if(values, row >= 0 & place.inside(lane));
+      const uint4* from = element(args.values, piece_at<PITCH>(row, place.column(lane)));
+      prefetch_line_if(from, row >= 0 & place.inside(lane));
       add(args);
     } else if (stage == 1 && busy(args)) {
       load(args);

@@ -105,10 +105,10 @@ def _suits(routes: Routes, height: int, width: int) -> bool:
 
 
 def has_rows_in_reach(routes: Routes, height: int, width: int) -> bool:
-    """The kernels number 16-byte pieces in 32 bits. H is twice `width` wide."""
+    """The kernels number 16-byte pieces in 32 bits. H may be twice `width` wide."""
     num_rows = routes.tokens.shape[0]
     if max(num_rows, routes.rows.shape[0]) * max(height, 2 * width) >= _MOST_ELEMENTS:
-        notice("The Hopper kernels take activations of under 64 GiB, so these experts run on slower kernels.")
+        notice("With an activation of 32 GiB or more, these experts run on slower kernels than the Hopper ones.")
         return False
     return num_rows > 0
 
