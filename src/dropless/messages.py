@@ -1,7 +1,9 @@
-"""The two ways in which dropless tells a user something: a refusal and a notice."""
+"""The two ways in which dropless tells a user something, a refusal and a notice, and how it reads others' errors."""
 
 import functools
 import logging
+
+import torch
 
 logger = logging.getLogger("dropless")
 
@@ -14,3 +16,9 @@ class DroplessError(ValueError):
 def notice(message: str) -> None:
     """Say, once per process, that something is not done the way the user might expect."""
     logger.warning(message)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, cuBLAS and Triton have no exception of their own for it."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)

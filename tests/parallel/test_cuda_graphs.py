@@ -12,6 +12,7 @@ from dropless.train.config import Optimizer
 from dropless.train.optimizer import AdamW
 from dropless.train.step import train_step
 from tests.parallel.jobs import MODELS
+from tests.train.tiny import column, train_tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -27,13 +28,13 @@ def trained(family, cuda_graph, steps=STEPS, recipe=None, hook=None, **how):
     optimizer, results, passes = AdamW(model.shards, Optimizer(), 1.0, model.device), [], []
     model.stages[0].register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     if hook is not None:
-        model.stages[0].blocks[1].register_forward_hook(lambda *_: hook(model))
+        model.stages[0].blocks[1].register_forward_hook(lambda _, __, x: hook(model, x))
     for number, (count, sequences) in enumerate(steps):
         torch.manual_seed(number)  # compiling draws random numbers too
         tokens = torch.randint(config.vocab_size, (count, sequences, 33))
         labels = tokens[..., 1:].where(torch.rand(count, sequences, 32) < torch.rand(()) + 0.2, -100)
         documents = (tokens[..., 1:] < 5).cumsum(-1) if config.attention_mask == "document" else [None] * count
-        batches = list(map(Microbatch, tokens[..., :-1], labels, documents))
+        batches = list(map(Microbatch, tokens[..., :-1], labels, documents, labels >= 0))
         step = train_step(model, optimizer, batches, 1e-2)
         results += [step.loss, step.grad_norm, *sum(step.balance.values(), ()), *model.evaluate(batches[:1])]
     results += [shard.master for shard in (*model.shards, *model.buffers)]
@@ -92,22 +93,41 @@ def test_other_sizes_are_captured_anew():
     assert_replayed("mixtral", (3 + 1) + (2 + 1) + (2 + 1), steps=steps)
 
 
-def run_out_of_memory():
+def run_out_of_memory(*_):
     torch.empty(2**40, dtype=torch.uint8, device="cuda")
 
 
-def test_a_capture_that_does_not_fit_is_given_up(caplog):
-    def hook(_):
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_capture_that_does_not_fit_is_given_up(backward, caplog):
+    def hook(_, x):
         if torch.cuda.is_current_stream_capturing():
-            run_out_of_memory()
+            x.register_hook(run_out_of_memory) if backward else run_out_of_memory()
 
-    assert_replayed("mixtral", 12, hook=hook, recipe="float8")
+    assert_replayed("mixtral", 12 + backward, hook=hook, recipe="float8")
+    assert "too little GPU memory for a CUDA graph" in caplog.text
+
+
+def test_a_capture_that_leaves_no_room_is_given_up(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**20, 2**36))
+    assert_replayed("mixtral", 12 + 1)
     assert "too little GPU memory for a CUDA graph" in caplog.text
 
 
 def test_validation_that_does_not_fit_takes_the_graphs_memory():
-    def hook(model):
+    def hook(model, _):
         if not torch.is_grad_enabled() and model._graphs._captured is not None:
             run_out_of_memory()
 
     assert_replayed("mixtral", 3 + 1 + 1 + 1, hook=hook)
+
+
+def test_a_run_that_validates_saves_and_resumes(tmp_path):
+    settings = {"training.mixed_precision_param": None, "training.global_batch_size": 8, "training.steps": 8}
+    settings |= {"validation.enable": True, "validation.freq": 2, "lr_scheduler.total_steps": 8}
+    expected = train_tiny(tmp_path / "plain", settings | {"compile.cuda_graph": False})
+    settings |= {"checkpoint.enable": True, "checkpoint.interval": 1}
+    train_tiny(tmp_path / "replayed", settings | {"training.steps": 4})
+    found = train_tiny(tmp_path / "replayed", settings)
+    for key in ("loss", "grad_norm", "expert_load"):
+        assert column(found, key) == column(expected, key)
+    assert column(found[1::2], "val_loss") == column(expected[1::2], "val_loss")

@@ -143,3 +143,12 @@ def test_balancing_a_dense_model_gets_a_notice(caplog):
     assert not caplog.text
     job({"preset": "llama3_8b", "balance.aux_loss": 0.01})
     assert "no experts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"compile.cuda_graph": False}, {"profiling.enable_profiling": True}, {"profiling.enable_memory_snapshot": True}],
+)
+def test_a_cuda_graph_is_the_default_but_not_under_profiling(setting):
+    assert job({}).execution.cuda_graph
+    assert not job(setting).execution.cuda_graph

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dropless.messages import notice
+from dropless.messages import is_out_of_memory, notice
 from dropless.parallel.context import Microbatch
 from dropless.precision import weights_unchanged
 
@@ -75,9 +75,13 @@ class CudaGraphs:
     def making_room(self, work: Callable[[], Result]) -> Result:
         """Do `work` beside the graphs, or else again without them."""
         if self._captured is not None:
-            with contextlib.suppress(torch.OutOfMemoryError):
+            try:
                 return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
             self.release()
+            torch.cuda.empty_cache()  # for cuBLAS and Triton, which do not allocate through torch
         return work()
 
     def _capture_if_it_fits(self, example: Microbatch, one_pass: Pass) -> None:

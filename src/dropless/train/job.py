@@ -60,7 +60,7 @@ def resolve(config: Config, world_size: int) -> Job:
         loss_chunks=training.loss_chunks,
         reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
         freeze=_frozen_names(config, model),
-        cuda_graph=config.compile.cuda_graph,
+        cuda_graph=_wants_cuda_graph(config, layout, device),
     )
     if config.activation_checkpoint.mode is None and device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory
@@ -155,6 +155,13 @@ def _batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
     sizes = [size for size in range(min(local, whole), 0, -1) if whole // data_ranks % size == 0]
     microbatch = layout.pipeline_microbatch_size if layout.pipeline > 1 else 1
     return next((size for size in sizes if size % microbatch == 0), sizes[0]), whole
+
+
+def _wants_cuda_graph(config: Config, layout: Layout, device: torch.device) -> bool:
+    watched = config.profiling.enable_profiling or config.profiling.enable_memory_snapshot
+    if watched and config.compile.cuda_graph and layout.world_size == 1 and device.type == "cuda":
+        notice("A CUDA graph would hide operators and allocations from profiling, so none is used. That may be slower.")
+    return config.compile.cuda_graph and not watched
 
 
 def _check_consistency(config: Config) -> None:

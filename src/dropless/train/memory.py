@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from dropless.messages import DroplessError
+from dropless.messages import DroplessError, is_out_of_memory
 from dropless.models.config import ModelConfig
 from dropless.models.sizes import count_active_parameters, count_parameters
 from dropless.parallel import Layout
@@ -34,9 +34,7 @@ def advice_when_out_of_memory(config: Config, model: ModelConfig, layout: Layout
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # The CPU's allocator, cuBLAS and Triton have no exception of their own for it.
-        signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(s in str(error) for s in signs):
+        if not is_out_of_memory(error):
             raise
         raise DroplessError(_advice(config, model, layout, str(error))) from error
 
@@ -56,6 +54,8 @@ def _advice(config: Config, model: ModelConfig, layout: Layout, cause: str) -> s
     if config.activation_checkpoint.mode != "full":
         changes.append("--activation_checkpoint.mode full")
     changes.append(f"--training.loss_chunks {2 * (training.loss_chunks or 8)}")
+    if config.compile.cuda_graph and layout.world_size == 1 and torch.cuda.is_available():
+        changes.append("--compile.cuda_graph false")
     if config.validation.enable and config.validation.local_batch_size > 1:
         changes.append("--validation.local_batch_size 1, if it happened in validation")
     changes.append(f"more ranks: weights and optimizer state take about {state / GIB:,.1f} GiB on each of these")
