@@ -1,5 +1,6 @@
 """Draw docs/performance.svg from the layer and step tables of docs/performance.md."""
 
+import argparse
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -35,6 +36,7 @@ def panel(title: str, rows: dict[str, dict[str, float]], left: int) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     legend = (
         f'<text x="{300 + 100 * place}" y="322" fill="{colour}" font-weight="bold">■ {name}</text>'
         for place, (name, colour) in enumerate(COLOURS.items())

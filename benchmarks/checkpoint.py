@@ -5,6 +5,7 @@
 The default, moe_1b, needs 34 GB under TMPDIR and about 22 GB of host memory.
 """
 
+import argparse
 import dataclasses
 import json
 import statistics
@@ -86,5 +87,8 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    ).parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(main(Path(scratch)))

@@ -4,6 +4,7 @@ sdd and dsd run beside cuBLAS on the same stored blocks, as one batched product 
 transformers' experts run forward and backward with its grouped_mm and with our kernels. One JSON line for each.
 """
 
+import argparse
 import json
 import statistics
 
@@ -90,6 +91,7 @@ def transformers_experts(name, tokens, dim, width, experts, top_k):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     report(device=torch.cuda.get_device_name(), torch=torch.__version__)
     sparse_products("olmoe", *SHAPES["olmoe"])
     for shape, sizes in SHAPES.items():

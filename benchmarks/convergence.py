@@ -4,7 +4,7 @@
     python benchmarks/convergence.py float8_blockwise    bf16 with two seeds, and this recipe
     python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
 
-The model has 103M parameters in four layers of 32 experts, and no product in it is one that `float8` spares. It reads
+The model has 104M parameters in four layers of 32 experts, and no product in it is one that `float8` spares. It reads
 30M bytes of the built-in text, once. The runs share one GPU at the same time. A table is printed, and the curves are
 drawn in OUT/convergence.svg.
 """
@@ -59,7 +59,8 @@ def run(settings: dict[str, Any], flags: list[str]) -> Curve:
 
 def draw(curves: dict[str, Curve]) -> str:
     """On the left the losses, and on the right their differences from the first run's."""
-    curves = {name: curve[1:] for name, curve in curves.items()}  # the untrained model's would flatten the rest
+    # The untrained model's loss would flatten the rest, unless a line needs it.
+    curves = {name: curve[1:] if len(curve) > 2 else curve for name, curve in curves.items()}
     base = next(iter(curves.values()))
     gaps = {
         name: [(tokens, 100 * (loss / first - 1)) for (tokens, loss), (_, first) in zip(curve, base, strict=True)]
