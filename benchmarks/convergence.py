@@ -1,7 +1,7 @@
 """Train one model in bf16 and in 8 bits, and compare the validation losses.
 
-    python benchmarks/convergence.py                     bf16 with two seeds, float8 and mxfp8
-    python benchmarks/convergence.py float8_blockwise    bf16 with two seeds, and this recipe
+    python benchmarks/convergence.py                     bf16, float8 and mxfp8, each with two seeds
+    python benchmarks/convergence.py float8_blockwise    bf16 and this recipe
     python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
 
 The model has 104M parameters in four layers of 32 experts, and no product in it is one that `float8` spares. It reads
@@ -39,8 +39,9 @@ SETTINGS = {
     "validation.steps": -1,
     "validation.freq": 400,
 }
-COLOURS = ("#222222", "#999999", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
+COLOURS = ("#222222", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 Curve = list[tuple[int, float]]  # tokens, validation loss
+Curves = dict[tuple[str, int], Curve]  # by recipe and seed
 
 
 def run(settings: dict[str, Any], flags: list[str]) -> Curve:
@@ -53,31 +54,43 @@ def run(settings: dict[str, Any], flags: list[str]) -> Curve:
 
     with showing_notices():
         train(resolve(build_config(settings | read_arguments(flags)), 1))
-    rows = map(json.loads, Path(settings["job.dump_folder"], "metrics.jsonl").read_text().splitlines())
+    return read_curve(Path(settings["job.dump_folder"]))
+
+
+def read_curve(folder: Path) -> Curve:
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [(row["tokens"], row["val_loss"]) for row in rows if "val_loss" in row]
 
 
-def draw(curves: dict[str, Curve]) -> str:
-    """On the left the losses, and on the right their differences from the first run's."""
+def gaps(curves: Curves) -> Curves:
+    """How far each loss is above bf16's with the same seed, in percent."""
+    return {
+        (recipe, seed): [
+            (tokens, 100 * (loss / base - 1))
+            for (tokens, loss), (_, base) in zip(curve, curves["bf16", seed], strict=True)
+        ]
+        for (recipe, seed), curve in curves.items()
+    }
+
+
+def draw(curves: Curves) -> str:
     # The untrained model's loss would flatten the rest, unless a line needs it.
     curves = {name: curve[1:] if len(curve) > 2 else curve for name, curve in curves.items()}
-    base = next(iter(curves.values()))
-    gaps = {
-        name: [(tokens, 100 * (loss / first - 1)) for (tokens, loss), (_, first) in zip(curve, base, strict=True)]
-        for name, curve in curves.items()
-    }
-    legend = (
-        f'<text x="{60 + 120 * i}" y="295" fill="{COLOURS[i]}" font-weight="bold">— {name}</text>'
-        for i, name in enumerate(curves)
-    )
+    colours = dict(zip(dict.fromkeys(recipe for recipe, _ in curves), COLOURS, strict=False))
+    legend = [
+        f'<text x="{60 + 120 * i}" y="295" fill="{colour}" font-weight="bold">— {recipe}</text>'
+        for i, (recipe, colour) in enumerate(colours.items())
+    ]
+    if len(curves) > len(colours):
+        legend.append('<text x="840" y="295" text-anchor="end">dashed: seed 1</text>')
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 310" font-family="sans-serif" font-size="12">'
-        f'<rect width="880" height="310" fill="white"/>{panel(curves, "Validation loss, nats a byte", 60)}'
-        f"{panel(gaps, 'Difference from bf16, %', 500)}{''.join(legend)}</svg>\n"
+        f'<rect width="880" height="310" fill="white"/>{panel(curves, colours, "Validation loss, nats a byte", 60)}'
+        f"{panel(gaps(curves), colours, 'Difference from bf16 with the same seed, %', 500)}{''.join(legend)}</svg>\n"
     )
 
 
-def panel(curves: dict[str, Curve], title: str, left: int) -> str:
+def panel(curves: Curves, colours: dict[str, str], title: str, left: int) -> str:
     tokens, values = zip(*(point for curve in curves.values() for point in curve), strict=True)
     low, span = min(values), max(values) - min(values) or 1
     parts = [f'<text x="{left}" y="20" font-weight="bold">{title}</text>']
@@ -87,9 +100,10 @@ def panel(curves: dict[str, Curve], title: str, left: int) -> str:
         parts.append(f'<text x="{left - 6}" y="{y + 4}" text-anchor="end">{low + span * tick / 4:.2f}</text>')
         label = f"{max(tokens) * tick / 4e6:.3g}M" if tick else "0 tokens"
         parts.append(f'<text x="{x}" y="270" text-anchor="middle">{label}</text>')
-    for colour, curve in zip(COLOURS, curves.values(), strict=False):
+    for (recipe, seed), curve in curves.items():
         points = " ".join(f"{left + 340 * x / max(tokens):.1f},{250 - 216 * (y - low) / span:.1f}" for x, y in curve)
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        stroke = f'stroke="{colours[recipe]}" stroke-width="1.5" stroke-dasharray="{"5 3" if seed else "none"}"'
+        parts.append(f'<polyline points="{points}" fill="none" {stroke}/>')
     return "".join(parts)
 
 
@@ -97,21 +111,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="*", default=["float8", "mxfp8"])
     parser.add_argument("--out", type=Path, default=Path("outputs/convergence"))
-    parser.add_argument("--one-seed", action="store_true", help="leave out the second bf16 run")
+    parser.add_argument("--one-seed", action="store_true", help="leave out the runs with the second seed")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-    runs: dict[str, dict[str, Any]] = {"bf16": {}} | ({} if options.one_seed else {"bf16_seed_1": {"debug.seed": 1}})
-    runs |= {recipe: {"quantize.recipe": recipe} for recipe in options.recipes}
-    with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as processes:
-        started = {
-            name: processes.submit(run, SETTINGS | own | {"job.dump_folder": str(options.out / name)}, flags)
-            for name, own in runs.items()
+    runs = {
+        (recipe, seed): {
+            "quantize.recipe": None if recipe == "bf16" else recipe,
+            "debug.seed": seed,
+            "job.dump_folder": str(options.out / (f"{recipe}_seed_{seed}" if seed else recipe)),
         }
+        for seed in range(1 if options.one_seed else 2)
+        for recipe in ["bf16", *options.recipes]
+    }
+    with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as processes:
+        started = {name: processes.submit(run, SETTINGS | own, flags) for name, own in runs.items()}
         curves = {name: future.result() for name, future in started.items()}
-    print("| Run | Tokens | Validation loss | Against bf16 |\n|---|---|---|---|")
-    for name, curve in curves.items():
-        tokens, loss = curve[-1]
-        print(f"| {name} | {tokens:,} | {loss:.4f} | {loss / curves['bf16'][-1][1] - 1:+.2%} |")
+    print("| Run | Seed | Tokens | Validation loss | Against bf16 |\n|---|---|---|---|---|")
+    for (recipe, seed), gap in gaps(curves).items():
+        tokens, loss = curves[recipe, seed][-1]
+        print(f"| {recipe} | {seed} | {tokens:,} | {loss:.4f} | {gap[-1][1]:+.2f}% |")
     (options.out / "convergence.svg").write_text(draw(curves), encoding="utf-8")
 
 

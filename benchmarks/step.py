@@ -168,8 +168,8 @@ def main() -> None:
         label = " ".join([name, *["with document masks"] * options.document_masks, *filter(None, [options.recipe])])
         fast = start(label, given, options.kernels)
         if options.plain:
-            # One sequence at a time, since eager activations take more memory. The batch is the same.
-            given |= {"compile.enable": False, "quantize.recipe": None, "training.local_batch_size": 1}
+            # One sequence at a time unless a flag says otherwise, since eager activations take more memory.
+            given |= {"training.local_batch_size": 1} | flags | {"compile.enable": False, "quantize.recipe": None}
             plain = start(f"{name} on the plain path", given, 0, "reference")
             difference = max(abs(ours / theirs - 1) for ours, theirs in zip(fast, plain, strict=True))
             print(f"  the losses differ by at most {difference:.3%}", flush=True)

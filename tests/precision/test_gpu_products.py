@@ -36,6 +36,17 @@ def test_dense_products_agree_with_fp64(recipe, height, width, depth):
         assert_rows_agree(dense.multiply(left, right, dtype, fast), expected)
 
 
+@pytest.mark.parametrize("recipe", ["float8", "float8_rowwise", "float8_blockwise"])
+def test_a_linear_layer_of_llamas_size_agrees_with_its_emulation(recipe, monkeypatch):
+    """Its three products sum 4,096, 28,672 and 16,384 terms, and the tensor cores' error grows with those."""
+    layer = torch.nn.Sequential(torch.nn.Linear(4096, 28672, bias=False, device="cuda", dtype=torch.bfloat16))
+    dropless.convert(layer, recipe, include="0")
+    x, dy = (torch.randn(16384, width, device="cuda", dtype=torch.bfloat16) for width in (4096, 28672))
+    found = results(layer, x, dy)
+    monkeypatch.setenv("DROPLESS_BACKEND", "reference")
+    assert max(errors(found, results(layer, x, dy))) < SUMS
+
+
 @on_hopper
 @pytest.mark.parametrize(
     ("recipe", "dim", "expert_dim", "before", "dtype"),
