@@ -20,6 +20,8 @@ SHAPES = {
     "qwen3-30b": (16384, 2048, 768, 128, 8),
     "llama4": (16384, 5120, 8192, 16, 1),
 }
+# From rest, a card runs for about 60 ms above the clock that it can hold. Twenty short steps fit in that.
+SUSTAINED_STEPS = 140
 
 
 def shape_named(name: str) -> tuple[int, ...]:
@@ -59,12 +61,16 @@ def kernel_times(step: Callable[[], object], runs: int = 20) -> list[tuple[str, 
     return [(last[i].name, statistics.median(event.device_time for event in last[i::each])) for i in range(each)]
 
 
-def cublas_ms(tokens: int, dim: int, expert_dim: int, num_experts: int, top_k: int) -> float:
+def total_ms(kernels: list[tuple[str, float]]) -> float:
+    return sum(time for _, time in kernels) / 1000
+
+
+def cublas_step(tokens: int, dim: int, expert_dim: int, num_experts: int, top_k: int) -> Callable[[], object]:
     """The six products alone, on equal groups."""
     rows = tokens * top_k // num_experts
     sizes = [(rows, dim), (rows, 2 * expert_dim), (rows, expert_dim), (2 * expert_dim, dim), (dim, expert_dim)]
     x, h, a, gate_up, down = (torch.randn(num_experts, *size, device="cuda", dtype=torch.bfloat16) for size in sizes)
-    return wall_ms(lambda: (x @ gate_up.mT, a @ down.mT, x @ down, h @ gate_up, x.mT @ a, h.mT @ x))
+    return lambda: (x @ gate_up.mT, a @ down.mT, x @ down, h @ gate_up, x.mT @ a, h.mT @ x)
 
 
 def make_step(shape: tuple[int, ...], skew: float, recipe: str | None = None) -> Callable[[], object]:
@@ -92,9 +98,9 @@ def main() -> None:
         step()
         row = {"shape": name, "wall_ms": wall_ms(step), "replayed_ms": replayed_ms(step)}
         kernels = kernel_times(step)
-        del step
-        row["kernel_ms"] = sum(time for _, time in kernels) / 1000
-        row["cublas_ms"] = cublas_ms(*shape)
+        row |= {"kernel_ms": total_ms(kernels), "sustained_kernel_ms": total_ms(kernel_times(step, SUSTAINED_STEPS))}
+        step = cublas_step(*shape)
+        row |= {"cublas_ms": wall_ms(step), "cublas_kernel_ms": total_ms(kernel_times(step))}
         row = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
         row["kernels_us"] = [(kernel[:24], round(time)) for kernel, time in kernels if time >= 20]
         print(json.dumps(row), flush=True)
