@@ -240,11 +240,14 @@ def test_a_deep_copy_is_equal_and_separate():
     assert dropless.update_balance(layer)[""].tokens_per_expert.sum() == 0
 
 
+@pytest.mark.parametrize("scale", [None, 0.25, torch.tensor([1024.0])])
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_layer_built_on_the_meta_device_loads_and_trains(assign):
+def test_a_layer_built_on_the_meta_device_loads_and_trains(assign, scale):
     source, x, dy = make(aux_loss=0.1)
     with torch.device("meta"):
         layer = dropless.MoE(40, 24, 8, 2, aux_loss=0.1)
+    if scale is not None:
+        dropless.scale_balancing_losses(torch.nn.ModuleList([layer, source]), scale)
     assert layer(x.to("meta")).shape == x.shape
     if not assign:
         layer.to_empty(device="cpu")

@@ -33,6 +33,8 @@ class Balance(nn.Module):
     The totals are not buffers: DistributedDataParallel would overwrite those with rank 0's, and `.to` would round them.
     """
 
+    starting_scale = 1.0  # keeps what `loss_scale` was set to on the meta device
+
     def __init__(self, num_experts: int, aux_loss: float, z_loss: float, bias_rate: float, device: Device) -> None:
         super().__init__()
         self.num_experts, self.aux_loss, self.z_loss, self.bias_rate = num_experts, aux_loss, z_loss, bias_rate
@@ -44,7 +46,7 @@ class Balance(nn.Module):
     def _start(self, device: Device) -> None:
         self.tokens_per_expert = torch.zeros(self.num_experts, dtype=torch.int64, device=device)
         self.loss_totals = torch.zeros(2, dtype=torch.float32, device=device)  # auxiliary, z
-        self.loss_scale = torch.ones((), dtype=torch.float32, device=device)
+        self.loss_scale = torch.full((), self.starting_scale, dtype=torch.float32, device=device)
 
     def follow(self, device: torch.device) -> None:
         """Move the totals to where the router is."""
@@ -164,6 +166,8 @@ def scale_balancing_losses(model: nn.Module, scale: float | Tensor) -> None:
     for balance, _ in _layers(model).values():
         balance.loss_scale.data.fill_(scale.reshape(()) if isinstance(scale, Tensor) else scale)
         balance.was_scaled = True
+        if balance.loss_scale.is_meta and not (isinstance(scale, Tensor) and scale.is_meta):
+            balance.starting_scale = float(scale)
 
 
 @torch.no_grad()
