@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent
 
 import dropless
 
@@ -20,8 +21,8 @@ SHAPES = {
     "qwen3-30b": (16384, 2048, 768, 128, 8),
     "llama4": (16384, 5120, 8192, 16, 1),
 }
-# From rest, a card runs for about 60 ms above the clock that it can hold. Twenty short steps fit in that.
-SUSTAINED_STEPS = 140
+# From rest, a card runs for about 60 ms above the clock that it can hold. A burst of short steps fits in that.
+BURST_STEPS, SUSTAINED_STEPS = 20, 200
 
 
 def shape_named(name: str) -> tuple[int, ...]:
@@ -49,20 +50,33 @@ def replayed_ms(step: Callable[[], object]) -> float:
     return wall_ms(graph.replay)
 
 
-def kernel_times(step: Callable[[], object], runs: int = 20) -> list[tuple[str, float]]:
-    """Each kernel of a step in order, with its median time in microseconds."""
+def profiled(step: Callable[[], object], runs: int) -> list[FunctionEvent]:
+    """The kernels of so many steps, in order."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(runs):
             step()
         torch.cuda.synchronize()
-    events = sorted((event for event in profile.events() if event.device_time), key=lambda e: e.time_range.start)
+    return sorted((event for event in profile.events() if event.device_time), key=lambda e: e.time_range.start)
+
+
+def kernel_ms(step: Callable[[], object], runs: int = BURST_STEPS) -> float:
+    return sum(event.device_time for event in profiled(step, runs)) / runs / 1000
+
+
+def kernel_times(step: Callable[[], object], runs: int = BURST_STEPS) -> list[tuple[str, float]]:
+    """Each kernel of a step in order, with its median time in microseconds over the later half of the steps."""
+    events = profiled(step, runs)
     each = round(len(events) / runs)
     last = events[-each * (runs // 2) :]
     return [(last[i].name, statistics.median(event.device_time for event in last[i::each])) for i in range(each)]
 
 
-def total_ms(kernels: list[tuple[str, float]]) -> float:
-    return sum(time for _, time in kernels) / 1000
+def peak_mib(step: Callable[[], object]) -> int:
+    """Above the weights and inputs, with the gradients."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
 def cublas_step(tokens: int, dim: int, expert_dim: int, num_experts: int, top_k: int) -> Callable[[], object]:
@@ -96,11 +110,11 @@ def main() -> None:
         shape = shape_named(name)
         step = make_step(shape, arguments.skew, arguments.recipe)
         step()
-        row = {"shape": name, "wall_ms": wall_ms(step), "replayed_ms": replayed_ms(step)}
+        row = {"shape": name, "peak_mib": peak_mib(step), "wall_ms": wall_ms(step), "kernel_ms": kernel_ms(step)}
+        row |= {"sustained_kernel_ms": kernel_ms(step, SUSTAINED_STEPS), "replayed_ms": replayed_ms(step)}
         kernels = kernel_times(step)
-        row |= {"kernel_ms": total_ms(kernels), "sustained_kernel_ms": total_ms(kernel_times(step, SUSTAINED_STEPS))}
         step = cublas_step(*shape)
-        row |= {"cublas_ms": wall_ms(step), "cublas_kernel_ms": total_ms(kernel_times(step))}
+        row |= {"cublas_ms": wall_ms(step), "cublas_kernel_ms": kernel_ms(step)}
         row = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
         row["kernels_us"] = [(kernel[:24], round(time)) for kernel, time in kernels if time >= 20]
         print(json.dumps(row), flush=True)

@@ -81,10 +81,12 @@ def measure(name: str, job: Job, kernels: int) -> list[float]:
     training = job.config.training
     began = time.perf_counter()
     step = stepper(job)
-    losses = [step().item() for _ in range(UNTIMED_STEPS)]
+    losses = [step().item()]
+    graphs = compiled_graphs()
+    losses += [step().item() for _ in range(1, UNTIMED_STEPS)]
     gc.collect()
     gc.disable()  # as the trainer has it
-    graphs, start = compiled_graphs(), time.perf_counter()
+    start = time.perf_counter()
     timed = [step() for _ in range(training.steps - UNTIMED_STEPS)]
     losses += [loss.item() for loss in timed]
     seconds = (time.perf_counter() - start) / len(timed)
@@ -98,7 +100,7 @@ def measure(name: str, job: Job, kernels: int) -> list[float]:
         figures.append(f"{torch.cuda.max_memory_reserved() / GIB:.1f} GiB reserved")
         figures.append(f"{torch.cuda.max_memory_allocated() / GIB:.1f} allocated")
     figures += [f"{count_parameters(job.model):,} parameters", f"{start - began:.0f} s to warm up"]
-    figures.append(f"{graphs} graphs compiled by then and {compiled_graphs() - graphs} after")
+    figures.append(f"{graphs} graphs compiled in step 1 and {compiled_graphs() - graphs} after")
     print(f"{name}: {', '.join(figures)}")
     print("  loss " + " ".join(f"{loss:.4f}" for loss in losses), flush=True)
     if kernels:

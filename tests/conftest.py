@@ -61,6 +61,13 @@ def imports_stay_frozen(monkeypatch):
     monkeypatch.setattr(gc, "unfreeze", lambda: None)
 
 
+@pytest.fixture(autouse=True)
+def hopper_kernels_load(caplog):
+    """Triton's stand-ins for a kernel that cannot be built would pass all its tests."""
+    yield
+    assert not [record for record in caplog.get_records("call") if "cannot run here" in record.getMessage()]
+
+
 @pytest.fixture
 def place(request, monkeypatch):
     """Selects a back end, and fills new tensors with NaN or wild indices so that an unwritten one shows."""

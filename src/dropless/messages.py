@@ -19,6 +19,6 @@ def notice(message: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, cuBLAS and Triton have no exception of their own for it."""
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    """The CPU's allocator, the CUDA driver, cuBLAS and Triton have no exception of their own for it."""
+    signs = ("out of memory", "OUT_OF_MEMORY", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)

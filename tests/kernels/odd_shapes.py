@@ -7,6 +7,7 @@ import sys
 import torch
 
 import dropless
+from dropless.messages import logger
 
 # Tokens, dim, expert_dim, experts, top-k. The third sums its rows inside the weight gradient's kernel.
 SHAPES = [(37, 8, 128, 2, 1), (129, 72, 136, 5, 3), (300, 72, 264, 5, 4), (17, 13, 7, 4, 2)]
@@ -30,7 +31,13 @@ def run(tokens, dim, expert_dim, num_experts, top_k, routing):
     assert x.grad.cpu().isfinite().all()
 
 
+def refuse_stand_ins(record):
+    assert "cannot run here" not in record.getMessage()
+    return True
+
+
 if __name__ == "__main__":
+    logger.addFilter(refuse_stand_ins)
     for backend in sys.argv[1:] or ["triton", "hopper"]:
         os.environ["DROPLESS_BACKEND"] = backend
         for shape, routing in itertools.product(SHAPES, ["even", "one expert", "some skipped"]):

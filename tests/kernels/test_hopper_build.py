@@ -78,6 +78,20 @@ def test_the_cache_is_filled_by_many_at_once_then_used_and_mended(tmp_path, monk
     assert compiler.cubin(SMALL.file, dict(SMALL.constants)) == image
 
 
+def test_a_cached_kernel_is_as_readable_as_any_new_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path))
+    compiler.cubin(SMALL.file, dict(SMALL.constants))
+    (stored,) = cache_folder("kernels").iterdir()
+    (tmp_path / "ordinary").touch()
+    assert stored.stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
+def test_a_second_compilation_reports_as_the_first():
+    """Where there is a driver, NVRTC would answer from a cache of its own, with no report to check for spills."""
+    for _ in range(2):
+        assert "bytes spill" in compiler.compile_kernel(SMALL.file, dict(SMALL.constants))[1]
+
+
 def test_a_cache_that_cannot_be_written_only_gets_a_notice(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DROPLESS_CACHE", str(tmp_path / "file"))
@@ -96,6 +110,7 @@ def test_triton_takes_over_with_a_notice_when_the_kernels_cannot_be_built(place,
     inputs, dy = make_case(place, 50, 48, 32, 5, 2)  # widths that no other test loads
     assert_close(output_and_gradients(apply_experts, inputs, dy), expected_results(inputs, dy), place.dtype)
     assert "Triton kernels take over: no NVRTC here" in caplog.text
+    caplog.clear()  # in any other test, that notice is a failure
 
 
 @pytest.mark.gpu

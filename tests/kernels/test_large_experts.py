@@ -17,6 +17,22 @@ def only_gpu_backends(place):
     torch.cuda.empty_cache()
 
 
+def returned(inputs, dy):
+    return output_and_gradients(apply_experts, inputs, dy)
+
+
+def added_to_sums(inputs, dy):
+    """The same results as the trainer gets them."""
+    x, gate_up, down, weights = (inputs[at].detach().requires_grad_() for at in (0, 1, 2, 4))
+    sums = tuple(torch.zeros_like(weight, dtype=torch.float32) for weight in (gate_up, down))
+    y = apply_experts(x, gate_up, down, inputs[3], weights, gradient_sums=sums)
+    y.backward(dy)
+    return [y.detach(), x.grad, *sums, weights.grad]
+
+
+both_ways = pytest.mark.parametrize("results", [returned, added_to_sums])
+
+
 def skew(expert_ids, num_experts):
     """From most of the tokens down to none."""
     return (torch.rand(expert_ids.shape, device="cuda") ** 4 * (num_experts - 2)).long()
@@ -49,6 +65,13 @@ def test_many_tiles_added_to_fp32_sums_with_spare_rows(place, sizes):
     assert_close([x.grad, sums[0] - 1, sums[1] - 1], expected, place.dtype, ["dx", "dgate_up", "ddown"])
 
 
+@both_ways
+def test_one_expert_takes_every_token_of_many(place, results):
+    inputs, dy = make_case(place, 20_000, 520, 712, 9, 1)
+    inputs[3][:] = 4
+    assert_close(results(inputs, dy), expected_results(inputs, dy), place.dtype)
+
+
 def test_a_new_token_count_compiles_nothing(place, monkeypatch):
     output_and_gradients(apply_experts, *make_case(place, 6000, 1024, 384, 40, 8))
     compiled = []
@@ -59,12 +82,13 @@ def test_a_new_token_count_compiles_nothing(place, monkeypatch):
     assert not compiled
 
 
-def test_a_hundred_runs_give_the_same_bits(place):
+@both_ways
+def test_a_hundred_runs_give_the_same_bits(place, results):
     inputs, dy = make_case(place, 6000, 1024, 384, 40, 8)
     inputs[3] = skew(inputs[3], 40)
-    first = output_and_gradients(apply_experts, inputs, dy)
+    first = results(inputs, dy)
     for _ in range(99):
-        assert all(map(torch.equal, output_and_gradients(apply_experts, inputs, dy), first))
+        assert all(map(torch.equal, results(inputs, dy), first))
 
 
 def test_a_cuda_graph_replays_with_new_routing(place):
@@ -78,19 +102,22 @@ def test_a_cuda_graph_replays_with_new_routing(place):
         assert all(map(torch.equal, captured, output_and_gradients(apply_experts, inputs, dy)))
 
 
-def test_activations_past_2_to_the_31_elements(place):
-    inputs, dy = make_case(place, 1_048_577, 2048, 16, 2, 1)
+@both_ways
+@pytest.mark.parametrize("sizes", [(1_048_577, 2048, 16, 2, 1), (270_000, 2048, 1024, 8, 8)], ids=["tokens", "rows"])
+def test_activations_past_2_to_the_31_elements(place, sizes, results):
+    inputs, dy = make_case(place, *sizes)
     last = slice(-300, None)
     dy[: last.start] = 0
-    y, dx, dgate_up, ddown, dweights = output_and_gradients(apply_experts, inputs, dy)
+    y, dx, dgate_up, ddown, dweights = results(inputs, dy)
     tail = [inputs[0][last], *inputs[1:3], inputs[3][last], inputs[4][last]]
     assert_close([y[last], dx[last], dgate_up, ddown, dweights[last]], expected_results(tail, dy[last]), place.dtype)
 
 
-def test_weights_past_2_to_the_31_elements(place):
+@both_ways
+def test_weights_past_2_to_the_31_elements(place, results):
     (x, gate_up, down, ids, weights), dy = make_case(place, 300, 2048, 4096, 2, 1)
     many = [torch.cat([weight.new_zeros(()).expand(256, *weight.shape[1:]), weight]) for weight in (gate_up, down)]
-    y, dx, dgate_up, ddown, dweights = output_and_gradients(apply_experts, [x, *many, ids + 256, weights], dy)
+    y, dx, dgate_up, ddown, dweights = results([x, *many, ids + 256, weights], dy)
     expected = expected_results([x, gate_up, down, ids, weights], dy)
     assert_close([y, dx, dgate_up[256:], ddown[256:], dweights], expected, place.dtype)
     assert not dgate_up[255].any() and not ddown[0].any()

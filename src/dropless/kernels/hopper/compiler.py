@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import os
-import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,11 @@ def cubin(file: str, constants: Mapping[str, object]) -> bytes:
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
     image, _ = compile_kernel(file, constants)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")  # a tempfile's could be read by its owner alone
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(hashlib.sha256(image).digest() + image)
-        os.replace(draft.name, path)
+        draft.write_bytes(hashlib.sha256(image).digest() + image)
+        draft.replace(path)
     except OSError as error:
         notice(f"Kernels cannot be kept in {path.parent} ({error.strerror}); set DROPLESS_CACHE to a writable folder.")
     return image
@@ -46,7 +45,8 @@ def compile_kernel(file: str, constants: Mapping[str, object]) -> tuple[bytes, s
         "nvrtcCreateProgram", sources[file], file.encode(), len(headers), [*headers.values()], [*headers]
     )
     try:
-        options = [*_OPTIONS]
+        # NVRTC's own cache, where it has one, gives no report, and would hide what a cold start costs.
+        options = [*_OPTIONS, "--no-cache"] if _call("nvrtcVersion") >= [12, 9] else [*_OPTIONS]
         options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants.items()]
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode()
