@@ -169,3 +169,21 @@ def test_a_wrong_input_is_named():
     dropless.convert(layer)
     with pytest.raises(dropless.DroplessError, match=r"float32 \[2, 5\] on cpu; this layer takes"):
         layer(torch.ones(2, 5))
+
+
+def test_layers_split_by_torchs_tensor_parallelism_are_skipped_or_refused():
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    first, second = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
+    dropless.convert(first)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        for model in (first, second):
+            parallelize_module(model, mesh, {"0": ColwiseParallel()})
+        with pytest.raises(dropless.DroplessError, match="Call convert after parallelize_module"):
+            first(torch.randn(3, 8))
+        assert dropless.convert(second) == ["1"]
+        assert second(torch.randn(3, 8)).shape == (3, 8)
+    finally:
+        torch.distributed.destroy_process_group()

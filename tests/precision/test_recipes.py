@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import dropless
@@ -120,6 +121,18 @@ def test_a_value_that_is_not_finite_reaches_the_output(recipe, poison):
 
 
 @every_recipe
+@pytest.mark.parametrize(("device", "dtype"), DEVICES)
+@pytest.mark.parametrize(("size", "weight"), [(1e35, 1e-3), (1e-3, 1e35)])
+def test_huge_values_give_finite_results(recipe, device, dtype, size, weight):
+    layer = nn.Linear(256, 16, bias=False, device=device, dtype=dtype)
+    nn.init.constant_(layer.weight, weight)
+    x, dy = (torch.full((2, width), size, device=device, dtype=dtype) for width in (256, 16))
+    layer.requires_grad_(False)
+    found, expected = (results(nn.Identity(), x, dy, call) for call in (converted(layer, recipe), layer))
+    assert max(errors(found, expected)) < 0.12
+
+
+@every_recipe
 def test_a_write_through_data_is_seen_by_the_next_call(recipe):
     layer, other, (x, dy) = converted(small_moe(), recipe), converted(small_moe(), recipe), torch.randn(2, 9, 72)
     with weights_unchanged(layer):
@@ -139,6 +152,24 @@ def test_weights_are_cast_once_while_they_are_promised_unchanged(recipe):
             if "experts" in name:
                 weight.data.fill_(torch.nan)
         assert_same(results(layer, x, dy), expected)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda layer: prune.l1_unstructured(layer.experts, "down", 0.3),
+        lambda layer: prune.l1_unstructured(layer.shared_experts.down, "weight", 0.3),
+        lambda layer: parametrizations.weight_norm(layer.shared_experts.down),
+    ],
+)
+def test_weights_that_are_computed_at_each_call_are_never_held(compute):
+    layer, (x, dy) = converted(small_moe(), "float8"), torch.randn(2, 9, 72)
+    compute(layer)
+    for weight in layer.parameters():
+        weight.data.mul_(2)
+    with weights_unchanged(layer):
+        found = results(layer, x, dy)
+    assert_same(found, results(layer, x, dy))
 
 
 @pytest.mark.parametrize("recipe", ["float8", "mxfp8"])
@@ -188,7 +219,10 @@ def test_float8_leaves_thin_products_as_they_were_and_says_so(caplog):
     layer, x = dropless.MoE(1024, 16, 2, 1, shared_experts=1), torch.randn(3, 1024)
     assert_same(converted(layer, "float8")(x), layer(x))
     assert "Too thin to gain from 8 bits, and so still multiplied as before: experts, shared_experts" in caplog.text
+    assert "float8 changes nothing in this model" in caplog.text
     assert errors([converted(layer, "float8_tensorwise")(x).detach()], [layer(x).detach()])[0] > 0.02
+    converted(nn.Sequential(nn.Linear(1024, 8), nn.Linear(8, 8)), "float8")
+    assert "Converted to float8: 1. Too thin" in caplog.text
 
 
 @pytest.mark.gpu

@@ -216,6 +216,15 @@ def test_running_out_of_memory_says_what_to_change(tmp_path, monkeypatch, method
     assert "--activation_checkpoint.mode full" in str(refusal.value)
 
 
+def test_the_cuda_driver_running_out_of_memory_is_explained_too(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY")
+
+    monkeypatch.setattr(ParallelModel, "forward_backward", fail)
+    with pytest.raises(DroplessError, match="Out of memory"):
+        train_tiny(tmp_path / "run")
+
+
 def test_a_vocabulary_too_small_for_the_tokenizer_grows(tmp_path, caplog):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

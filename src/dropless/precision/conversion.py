@@ -26,7 +26,8 @@ def convert(
     """Make the linear layers and experts in `module` multiply in 8 bits, and return their names.
 
     Parameters are untouched, so `state_dict` and optimizers stay valid. Routers and the output projection are left
-    in high precision. A notice says what was converted, and what was not and why.
+    in high precision. A notice says what was converted, and what was not and why. The names include those of layers
+    that "float8" takes but goes on multiplying as before, since they are too thin to gain.
 
     Args:
         recipe: "float8", "float8_tensorwise", "float8_rowwise", "float8_blockwise" or "mxfp8".
@@ -61,7 +62,10 @@ def convert(
         why = f"it skipped {'; '.join(left)}" if left else "there is no nn.Linear or dropless.MoE in it"
         raise DroplessError(f"convert found nothing to convert to {recipe} in this {type(module).__name__}: {why}.")
     spared = [name for name, child in chosen.items() if _become_8_bit(child, recipe).spared]
-    report = f"Converted to {recipe}: {_listed(list(chosen))}."
+    changed = [name for name, child in chosen.items() if not child.spared]
+    report = f"Converted to {recipe}: {_listed(changed)}."
+    if not changed:
+        report = f"{recipe} changes nothing in this model; float8_tensorwise would."
     if spared:
         report += f" Too thin to gain from 8 bits, and so still multiplied as before: {_listed(spared)}."
     if left:

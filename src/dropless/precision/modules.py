@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from dropless.kernels.experts import operands
 from dropless.kernels.float8.casts import cast_weight, quantize_both_ways
@@ -29,6 +28,7 @@ class Float8Linear(nn.Linear):
     spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
 
+    weight_names = ("weight",)
     __getstate__ = _state_without_casts
 
     def is_thin(self) -> bool:
@@ -91,6 +91,7 @@ class Float8Experts(Experts):
     spared: bool  # settled by `convert`, so that sharding the weights afterwards does not change it
     casts: list[Tensor] | None  # only within `weights_unchanged`
 
+    weight_names = ("gate_up", "down")
     __getstate__ = _state_without_casts
 
     def is_thin(self) -> bool:
@@ -116,16 +117,22 @@ class Float8Experts(Experts):
         return f"{super().extra_repr()}, recipe={self.recipe}{', spared' * self.spared}"
 
 
+def _stores_its_weights(module: Float8Linear | Float8Experts) -> bool:
+    """Otherwise they are made for each call, and what the module holds between calls is out of date."""
+    own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    return all(name in own for name in module.weight_names) and not is_sharded_by_fsdp(module)
+
+
 @contextlib.contextmanager
 def weights_unchanged(model: nn.Module) -> Iterator[None]:
     """Promise not to change `model`'s weights inside, so that they are cast once for all microbatches.
 
     The casts take two bytes a weight until the block ends. Weights that FSDP shards, or that a parametrisation
-    computes, are still cast at each call.
+    or a hook computes, are still cast at each call.
     """
     converted = (module for module in model.modules() if isinstance(module, Float8Linear | Float8Experts))
     wanting = (module for module in converted if not (module.casts or module.spared))
-    held = [module for module in wanting if not (is_sharded_by_fsdp(module) or is_parametrized(module))]
+    held = [module for module in wanting if _stores_its_weights(module)]
     try:
         for module in held:
             module.casts = module.cast_weights(transposed=torch.is_grad_enabled())

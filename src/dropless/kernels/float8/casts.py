@@ -19,6 +19,7 @@ from dropless.kernels.float8.formats import (
     in_blocks,
 )
 from dropless.kernels.operator import operator, shortcut
+from dropless.messages import DroplessError
 
 _LEAST_MAGNITUDE = 1e-12  # that "tensor" scales by, as in torchao
 _NEED_LARGEST = ("tensor", "matrix")
@@ -44,6 +45,11 @@ def quantize_both_ways(
 
 def cast_weight(weight: Tensor, scaling: str, transposed: bool) -> list[Tensor]:
     """Both casts' values and scales, as operators take them."""
+    if hasattr(weight, "placements"):
+        raise DroplessError(
+            "A layer that was converted to 8 bits now computes on DTensors, which it cannot. "
+            "Call convert after parallelize_module: it then leaves the split layers as they are."
+        )
     first, second = quantize_both_ways(weight, scaling, transposed=transposed)
     return [first.data, first.scale, second.data, second.scale]
 

@@ -71,7 +71,9 @@ def _emulated(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
     options: dict[str, Any] = {} if operand == torch.float32 else {"out_dtype": torch.float32}
     with torch.autocast(a.data.device.type, enabled=False):
         if a.scaling == "tensor":
-            return torch.mm(a.data.to(operand), b.data.to(operand).T, **options).mul_(a.scale).mul_(b.scale).to(dtype)
+            sums = torch.mm(a.data.to(operand), b.data.to(operand).T, **options)
+            # The smaller scale first, so that nothing overflows on the way to a finite result.
+            return sums.mul_(a.scale.minimum(b.scale)).mul_(a.scale.maximum(b.scale)).to(dtype)
         return torch.mm(a.dequantize(operand), b.dequantize(operand).T, **({} if dtype == operand else options)).to(
             dtype
         )
