@@ -133,6 +133,20 @@ def test_huge_values_give_finite_results(recipe, device, dtype, size, weight):
 
 
 @every_recipe
+@pytest.mark.parametrize(("device", "dtype"), DEVICES)
+@pytest.mark.parametrize(("size", "weight"), [(1e35, 1e-35), (1e-35, 1e35)])
+def test_huge_values_give_finite_results_in_the_experts(recipe, device, dtype, size, weight):
+    experts = dropless.MoE(256, 128, 4, 1, device=device, dtype=dtype).experts
+    experts.gate_up.data.fill_(weight)
+    x, ids = torch.full((2, 256), size, device=device, dtype=dtype), torch.zeros(2, 1, dtype=torch.int64, device=device)
+    with torch.no_grad():
+        found, expected = (
+            each(x, ids, torch.ones(2, 1, device=device)) for each in (converted(experts, recipe), experts)
+        )
+    assert errors([found], [expected])[0] < 0.12
+
+
+@every_recipe
 def test_a_write_through_data_is_seen_by_the_next_call(recipe):
     layer, other, (x, dy) = converted(small_moe(), recipe), converted(small_moe(), recipe), torch.randn(2, 9, 72)
     with weights_unchanged(layer):

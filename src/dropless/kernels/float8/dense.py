@@ -116,6 +116,8 @@ def uneven_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
 def _native(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tensor:
     height, width = len(a.data), len(b.data)
     in_blocks = BLOCKS[a.scaling][1] > 0
+    if b.scaling == "row":
+        a, b = _with_room_on_the_right(a, b)
     (left, left_scale, left_kind), (right, right_scale, right_kind) = (
         _for_torch(q, 128 if in_blocks else 16) for q in (a, b)
     )
@@ -134,6 +136,12 @@ def _native(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tenso
         use_fast_accum=fast and not in_blocks,
     )
     return (product if product.shape == (height, width) else product[:height, :width].contiguous()).to(dtype)
+
+
+def _with_room_on_the_right(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]:
+    """torch applies b's row scales to the sums before a's. Move to a whatever could overflow on the way."""
+    excess = b.scale.nan_to_num(0).amax().mul_(2.0**-88).clamp_(min=1)  # a power of two; sums are below 2**40
+    return a._replace(scale=a.scale * excess), b._replace(scale=b.scale / excess)
 
 
 def _for_torch(q: Quantized, multiple: int) -> tuple[Tensor, Tensor, Any]:

@@ -120,15 +120,19 @@ struct Float8Scales {
 
   template <bool WIDE>
   INLINE void after_tile(float (&sums)[128], ForTile fetched) const {
-    if constexpr (!EACH_STAGE) scale<WIDE>(sums, {{{fetched.whole.of(0, 0)}, {fetched.whole.of(1, 0)}}});
     if constexpr (RIGHT_SCALES == BY_COLUMN) {
       const int own = lane_index() % 4;
       UNROLL for (int i = 0; i < (WIDE ? 128 : 64); i += 4) {
         const float* two = fetched.columns + i / 32 * 2;  // whose upper halves say all
         const u32 packed = __byte_perm(__float_as_uint(two[0]), __float_as_uint(two[1]), 0x7632);
         const u32 pair = __shfl_sync(~0u, packed, i % 32 + own);
-        UNROLL for (int j = 0; j < 4; ++j) sums[i + j] *= __uint_as_float(j % 2 ? pair & 0xffff0000u : pair << 16);
+        UNROLL for (int j = 0; j < 4; ++j) {  // both scales at once: a huge one alone could overflow the sum
+          const float column = __uint_as_float(j % 2 ? pair & 0xffff0000u : pair << 16);
+          sums[i + j] *= EACH_STAGE ? column : column * fetched.whole.of(j / 2, 0);
+        }
       }
+    } else if constexpr (!EACH_STAGE) {
+      scale<WIDE>(sums, {{{fetched.whole.of(0, 0)}, {fetched.whole.of(1, 0)}}});
     }
   }
 };
