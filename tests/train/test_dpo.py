@@ -128,9 +128,28 @@ def test_stored_scores_outlive_other_first_weights_and_reach_a_branch(tmp_path, 
     assert train_tiny(tmp_path / "branch", settings | start)[-1]["loss"] == expected
 
     monkeypatch.setattr("dropless.train.preference.initialize", lambda job, model: model.initialize(1))
+    assert train_tiny(run, settings | {"checkpoint.load_step": 1})[-1]["loss"] == expected
+    (run / "reference.dropless.safetensors").unlink()
+    with pytest.raises(DroplessError, match=r"debug\.seed no longer gives this run's first weights"):
+        train_tiny(run, settings | {"training.steps": 3})
+
+
+def test_a_run_that_began_from_a_checkpoint_scores_new_pairs_with_that_one(tmp_path):
+    train_tiny(first := tmp_path / "first", {"training.steps": 1})
+    settings = DPO | {"training.dataset": write_rows(tmp_path / "pairs.jsonl", some_pairs(8)), "training.seq_len": 200}
+    settings |= {"checkpoint.initial_load_path": first, "training.steps": 2, "lr_scheduler.total_steps": 2}
     held = write_rows(tmp_path / "held.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    again = {"checkpoint.load_step": 1, "validation.enable": True, "validation.dataset": held}
-    assert train_tiny(run, settings | again)[-1]["loss"] == expected
+    validating = settings | {"validation.enable": True, "validation.dataset": held}
+    expected = train_tiny(tmp_path / "whole", validating)[-1]["val_loss"]
+    train_tiny(run := tmp_path / "run", settings | {"training.steps": 1})
+
+    train_tiny(first, {"training.steps": 2})
+    train_tiny(tmp_path / "other", validating | {"training.steps": 1})
+    (tmp_path / "other/reference.dropless.safetensors").replace(run / "reference.dropless.safetensors")
+    with pytest.raises(DroplessError, match="step-2 no longer gives this run's first weights"):
+        train_tiny(run, validating)
+    named = {"checkpoint.initial_load_path": first / "checkpoint/step-1", "checkpoint.enable": True}
+    assert train_tiny(run, validating | named)[-1]["val_loss"] == expected
 
 
 def test_new_pairs_are_not_scored_by_a_pretrained_model_that_has_changed(tmp_path):
@@ -143,6 +162,9 @@ def test_new_pairs_are_not_scored_by_a_pretrained_model_that_has_changed(tmp_pat
     settings |= {"training.steps": 2, "validation.enable": True, "validation.dataset": held}
     base.rename(tmp_path / "moved")
     export(tmp_path / "run", base)
+    with pytest.raises(DroplessError, match="base no longer gives this run's first weights"):
+        fit(settings)
+    (tmp_path / "run/reference.dropless.safetensors").unlink()
     with pytest.raises(DroplessError, match="base no longer gives this run's first weights"):
         fit(settings)
     fit(settings | {"model.from_pretrained": tmp_path / "moved", "checkpoint.enable": True})

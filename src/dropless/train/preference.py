@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,16 +20,17 @@ from dropless.models.tuning import is_adapter
 from dropless.objectives.preference import Preference, write_reference
 from dropless.parallel import Objective, ParallelModel
 from dropless.train.build import initialize
-from dropless.train.checkpoint.base import identify
+from dropless.train.checkpoint import Checkpoints, Manifest, training_state
 from dropless.train.checkpoint.manifest import write_file
-from dropless.train.cluster.agreement import on_first_rank
+from dropless.train.checkpoint.restore import find_source
+from dropless.train.cluster.agreement import on_every_rank, on_first_rank
 from dropless.train.inputs import as_microbatch
 from dropless.train.job import Job
 from dropless.train.settings.stored import writing
 
 FILE_NAME = "reference.dropless.safetensors"
 
-ORIGIN = "first weights"  # Stored beside the scores: a digest of the files or the seed that gave them.
+ORIGIN = "first weights"  # Stored beside the scores: the digest of those weights, which the checkpoints have too.
 Scores = dict[str, np.ndarray]  # by the digest of their pairs
 
 
@@ -60,40 +62,57 @@ class Reference:
         self._streams = [(store.digest(each.digest, reading), each) for each in streams if isinstance(each, Pairs)]
 
     @contextlib.contextmanager
-    def around_loading(self, goes_on: bool) -> Iterator[None]:
-        """The model gets its weights inside: a new run's first ones, or, if it `goes_on`, later ones."""
-        needed = self._streams and not _trains_only_adapters(self._job)
-        if needed and goes_on:
-            self._restore()
+    def around_loading(self, checkpoints: Checkpoints) -> Iterator[None]:
+        """The model gets its weights inside: a new run's first ones, or the later ones of a run that goes on."""
+        needed, source = self._streams and not _trains_only_adapters(self._job), checkpoints.source
+        saved = source.manifest if source and not source.weights_only else None
+        if needed and saved:
+            checkpoints.name_reference(saved.reference)
+            self._restore(saved)
         yield
-        if needed and not goes_on:
-            self._score({} if self._job.config.checkpoint.initial_load_path else {ORIGIN: on_first_rank(self._origin)})
+        if needed and not saved:
+            checkpoints.name_reference(origin := _digest(self._model))
+            self._score({ORIGIN: np.frombuffer(origin.encode(), np.uint8)})
 
-    def _restore(self) -> None:
+    def _restore(self, saved: Manifest) -> None:
         """Scores that are stored stay, whatever has become of the first weights."""
-        stored, start = on_first_rank(self._read), self._job.config.checkpoint.initial_load_path
-        for key, stream in self._streams:
-            stream.reference = stored.get(key, stream.reference)
-        if all(key in stored for key, _ in self._streams):
-            on_first_rank(lambda: None if self._path.exists() else self._write(stored))
-        elif start:
+        if not saved.reference:
             raise DroplessError(
-                f"{self._path} lacks the reference's scores of some of these pairs, and this run has left its first "
-                "weights. Go on with the training and validation data that it had, or start a new run from its weights."
+                "The checkpoint to go on from has no DPO reference. Start a new run from its weights alone, with "
+                "--checkpoint.initial_load_path and checkpoint.initial_load_model_only left true."
             )
-        else:
-            origin = on_first_rank(self._origin)
-            if not np.array_equal(stored.get(ORIGIN, origin), origin):
-                raise DroplessError(
-                    f"{self._job.config.model.from_pretrained or 'debug.seed'} no longer gives this run's first "
-                    "weights, which must score its new pairs as DPO's reference. Put that back, or start a new run."
-                )
-            initialize(self._job, self._model)
-            self._score(stored | {ORIGIN: origin})
+        found, folder = on_first_rank(lambda: self._read(saved.reference))
+        for key, stream in self._streams:
+            stream.reference = found.get(key, stream.reference)
+        if all(key in found for key, _ in self._streams):
+            on_first_rank(lambda: None if folder == self._path.parent else self._write(found))
+            return
+        try:
+            self._load_first_weights(saved)
+        except DroplessError as error:
+            raise DroplessError(
+                f"{self._path} lacks the scores of some pairs, which DPO's reference must give. {error} Put back those "
+                "weights, or that file and the data that the run had; or start a new run."
+            ) from error
+        self._score(found)
 
-    def _origin(self) -> np.ndarray:
-        base = identify(self._job.config.model.from_pretrained, self._job.config.debug.seed)
-        return np.frombuffer(store.digest(list(map(dataclasses.astuple, base.files)), base.seed).encode(), np.uint8)
+    def _load_first_weights(self, saved: Manifest) -> None:
+        """From where the run's settings say. Whether they are the right ones is for their digest alone to decide."""
+        config, model, start = self._job.config, self._model, None
+        if config.checkpoint.initial_load_model_only:
+            settings = dataclasses.replace(config.checkpoint, load_step=-1, allow_changes=("model",))
+            start = find_source(self._path.parent, {}, settings, saved)
+        state, stored = training_state([*model.shards, *model.buffers], []), start.reader.tensors if start else {}
+        held = {name: shard for name, shard in state.items() if name in stored and stored[name].shape == shard.shape}
+        if any(on_every_rank(lambda: len(held) < len(state))):
+            on_every_rank(lambda: initialize(self._job, model))
+        if start:
+            with contextlib.closing(start.reader) as reader:
+                on_every_rank(lambda: reader.load(held))
+        model.gather_weights()
+        if _digest(model) != saved.reference:
+            name = start.folder if start else config.model.from_pretrained or "debug.seed"
+            raise DroplessError(f"{name} no longer gives this run's first weights.")
 
     def _score(self, stored: Scores) -> None:
         """The pairs that are not `stored`, with the weights that the model has now."""
@@ -112,16 +131,31 @@ class Reference:
             stream.reference = (model.mesh.world.sum_(table) / model.mesh.sequence.size).cpu().numpy()
         on_first_rank(lambda: self._write(stored | {key: stream.reference for key, stream in self._streams}))
 
-    def _read(self) -> Scores:
-        """A branch begins with the scores of the run that it leaves, which it names by its folder or a checkpoint."""
+    def _read(self, origin: str) -> tuple[Scores, Path | None]:
+        """The scores of these weights, and their folder. A branch begins with those of the run that it leaves."""
         settings = self._job.config.checkpoint
         start = None if settings.initial_load_model_only else settings.initial_load_path
         for folder in (self._path.parent, *([Path(start), *Path(start).absolute().parents[:2]] if start else ())):
-            with contextlib.suppress(OSError, safetensors.SafetensorError):
-                return safetensors.numpy.load((folder / FILE_NAME).read_bytes())
-        return {}
+            with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):
+                scores = safetensors.numpy.load((folder / FILE_NAME).read_bytes())
+                if scores[ORIGIN].tobytes() == origin.encode():
+                    return scores, folder
+        return {ORIGIN: np.frombuffer(origin.encode(), np.uint8)}, None
 
     def _write(self, scores: Scores) -> None:
         with writing(self._path):
             write_file(draft := self._path.with_name(f".{FILE_NAME}"), [safetensors.numpy.save(scores)])
             draft.replace(self._path)
+
+
+def _digest(model: ParallelModel) -> str:
+    """Of each tensor's sum of its elements' bits, which is the same in every layout."""
+    own: Counter[str] = Counter()
+    for shard in (*model.shards, *model.buffers):
+        for piece in (piece for piece in shard.pieces if piece.primary):
+            bits = shard.master[piece.local].float().flatten().view(torch.int32)
+            own[shard.name] += sum(int(part.sum()) for part in bits.split(2**24))  # A sum widens all that it is given.
+    whole: Counter[str] = Counter()
+    for sums in on_every_rank(lambda: own):
+        whole.update(sums)
+    return store.digest(sorted(whole.items()))

@@ -171,7 +171,7 @@ class Trainer:
             self._flops = flops_per_token(job.model, job.config.training.seq_len, job.edit)
             self.engine = build_model(job, device, objective=job_objective(job, self.objective, self._samples))
             self.optimizer = build_optimizer(self.engine, job.config)
-            with Reference(job, self.data, self.engine).around_loading(self.checkpointing.goes_on):
+            with Reference(job, self.data, self.engine).around_loading(self.checkpointing.checkpoints):
                 self.progress = self.checkpointing.resume(self)
                 self.engine.gather_weights()
         if self.engine.graphs is not None:

@@ -44,16 +44,15 @@ class Checkpointing:
             val_data=val_data,
         )
         checkpoints = Checkpoints(trainer.folder, config.checkpoint, run)
-        self._checkpoints = trainer.held.enter_context(checkpoints)
+        self.checkpoints = trainer.held.enter_context(checkpoints)
         self.source: Path | None = checkpoints.source.folder if checkpoints.source else None
         self.continues, self.rewound = checkpoints.continues, checkpoints.rewound
-        self.goes_on = self.continues or not (self.source is None or config.checkpoint.initial_load_model_only)
         self._judge = Judge(checkpoints.health)
         self._val_losses: dict[int, float] = {}  # of the newest step, if it was validated
 
     @property
     def latest(self) -> Path | None:
-        return self._checkpoints.latest
+        return self.checkpoints.latest
 
     def resume(self, trainer: "Trainer") -> Progress:
         """Give the model, the optimizer and the data their state: the checkpoint's, or else a new run's."""
@@ -61,11 +60,11 @@ class Checkpointing:
         self._judge.ignored = of_base = self._left_to_the_base(trainer)
         own = [shard for shard in (*model.shards, *model.buffers) if shard.name not in of_base]
         self._state = training_state(own, trainer.optimizer.state)
-        if not (covered := self._checkpoints.covers(self._state)) or tuned:
+        if not (covered := self.checkpoints.covers(self._state)) or tuned:
             on_every_rank(lambda: initialize(trainer.job, model, with_adapter=not covered))
-        if self._checkpoints.saving:
+        if self.checkpoints.saving:
             on_every_rank(lambda: self._carry(trainer))
-        progress = self._checkpoints.resume(self._state)
+        progress = self.checkpoints.resume(self._state)
         if self.source is not None:
             trainer.data.restore(progress.data)
         try:
@@ -88,13 +87,13 @@ class Checkpointing:
         shapes = state_shapes(base_of(job.model))
         frozen = {name for name in model.execution.freeze if shapes.get(name) == model.params[name].shape}
         frozen |= {name.removesuffix("weight") + "selection_bias" for name in frozen if name.endswith(".router.weight")}
-        return {name for name in frozen if not self._checkpoints.holds(MODEL + name)}
+        return {name for name in frozen if not self.checkpoints.holds(MODEL + name)}
 
     def on_validation(self, trainer: "Trainer", metrics: Record) -> None:
         self._val_losses = {metrics["step"]: metrics["val_loss"]} if math.isfinite(metrics["val_loss"]) else {}
 
     def after_step(self, trainer: "Trainer") -> None:
-        progress, checkpoints = trainer.progress, self._checkpoints
+        progress, checkpoints = trainer.progress, self.checkpoints
         self._judge.see_step(trainer)
         due, val_loss = checkpoints.due(progress.step), self._val_losses.get(progress.step, math.inf)
         if progress.step < trainer.job.config.training.steps:
@@ -116,7 +115,7 @@ class Checkpointing:
             failed, progress = True, trainer.log.applied
         if progress.step > self._saved_step:
             self._save(trainer, progress)
-        self._checkpoints.wait()
+        self.checkpoints.wait()
         if failed:
             raise DroplessError(
                 f"Stopped at step {trainer.progress.step}: the loss or the gradient was not finite {skipped} time(s) "
@@ -137,24 +136,24 @@ class Checkpointing:
             health = dataclasses.replace(self._health(trainer), val_loss=self._val_losses.get(progress.step))
             updates = max(on_every_rank(lambda: most_updates(self._state)))
             progress = dataclasses.replace(progress, optimizer_steps=updates, data=trainer.data.progress())
-            self._checkpoints.save(self._state, progress, health)
+            self.checkpoints.save(self._state, progress, health)
             self._saved_step = progress.step
             if self.latest and trainer.hooks("on_save"):
-                self._checkpoints.wait()  # the hook gets a whole checkpoint, and the model that is in it
+                self.checkpoints.wait()  # the hook gets a whole checkpoint, and the model that is in it
                 trainer.announce("on_save", self.latest)
 
     def _health(self, trainer: "Trainer") -> Health:
         try:
             return self._judge.health(trainer)
         except Diverged as fault:
-            self._checkpoints.save_best(before=trainer.progress.step)
+            self.checkpoints.save_best(before=trainer.progress.step)
             raise DroplessError(
                 f"The run has diverged by step {trainer.progress.step}: {fault}. These weights were not saved."
                 f"{self._way_back()} {_ADVICE}"
             ) from None
 
     def _way_back(self) -> str:
-        good = self._checkpoints.last_good()
+        good = self.checkpoints.last_good()
         if good is None:
             return ""
         how = f"--checkpoint.load_step {good.name.removeprefix('step-')} goes back to it"
@@ -163,11 +162,11 @@ class Checkpointing:
     def _carry(self, trainer: "Trainer") -> None:
         job, description = trainer.job, self._description(trainer) if trainer.rank == 0 else {}
         name = None if isinstance(job.model, TunedConfig) else job.config.model.from_pretrained  # A base keeps its own.
-        self._checkpoints.carry(description, lambda: Pretrained(name, job.model.mtp_layers).carried if name else [])
+        self.checkpoints.carry(description, lambda: Pretrained(name, job.model.mtp_layers).carried if name else [])
 
     def _description(self, trainer: "Trainer") -> dict[str, bytes]:
         """A checkpoint's description comes before the pretrained folder, which may have changed or gone."""
-        job, saved = trainer.job, self._checkpoints.source
+        job, saved = trainer.job, self.checkpoints.source
         chat = trainer.data.is_chat or bool(trainer.data.fingerprint.get("chat template"))
         with saved.description() if saved else contextlib.nullcontext() as source:
             if job.config.model.from_pretrained and not (source and (source / OWN_CONFIG).is_file()):

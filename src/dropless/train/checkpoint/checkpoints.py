@@ -138,6 +138,9 @@ class Checkpoints:
         self._saver.carried = [held(tensor) for tensor in tensors[rank() :: world_size()]]
         self._saver.description = description
 
+    def name_reference(self, digest: str) -> None:
+        self._run = dataclasses.replace(self._run, reference=digest)
+
     def resume(self, state: State) -> Progress:
         """Load into the state, in place. With nothing to load it keeps its values, and the progress is zero."""
         progress = restore(self.source, state, self.settings) if self.source else Progress()

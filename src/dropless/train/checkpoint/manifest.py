@@ -83,6 +83,7 @@ class Manifest:
     val_data: str = ""  # tells one validation set from another
     only_as_best: bool = False  # Its weights were saved for their validation loss, not to resume from.
     base: Base | None = None
+    reference: str = ""  # a digest of the weights that score DPO's pairs
 
     @property
     def whole(self) -> bool:
