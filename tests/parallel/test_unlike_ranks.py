@@ -60,6 +60,32 @@ def check_a_module_that_an_earlier_block_uses():
     torch.testing.assert_close(found, {name: parameter.grad for name, parameter in whole.named_parameters()})
 
 
+def check_a_callbacks_hook_that_reaches_ahead(settings):
+    """It trains as the same edit does. Experts add to their sums themselves, where autograd cannot see it."""
+
+    def use_later_experts(model):
+        first, second = model.layers.values()
+
+        def hook(_, __, y):
+            rows = y.flatten(0, 1)
+            return y + second.moe.experts(rows, torch.zeros(len(rows), 1).long(), torch.ones(len(rows), 1)).view_as(y)
+
+        first.register_forward_hook(hook)
+
+    callback = types.SimpleNamespace(on_start=lambda trainer: use_later_experts(trainer.model))
+    edited = dropless.Trainer(None, settings, model=use_later_experts)
+    hooked = dropless.Trainer(None, settings, callbacks=[callback])
+    assert edited.fit().metrics["grad_norm"] == hooked.fit().metrics["grad_norm"]
+    assert all(map(torch.equal, edited.model.parameters(), hooked.model.parameters()))
+
+    def share_a_norm(trainer):
+        first, second = trainer.model.layers.values()
+        first.attention_norm.forward = second.attention_norm.forward
+
+    with pytest.raises(dropless.DroplessError, match=r"layers\.1\.attention_norm\.weight is used before its block"):
+        dropless.Trainer(None, settings, callbacks=[types.SimpleNamespace(on_start=share_a_norm)]).fit()
+
+
 def check_first_weights(settings):
     def on_start(trainer):
         own = trainer.model.embedding.weight.detach()
@@ -83,6 +109,7 @@ def check_all(settings):
     check_sums()
     check_a_module_that_an_earlier_block_uses()
     check_first_weights(settings)
+    check_a_callbacks_hook_that_reaches_ahead(settings)
     check_refusals()
 
 

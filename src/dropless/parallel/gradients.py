@@ -1,13 +1,15 @@
 """The sums over ranks that FSDP does not make, and the norm of the whole model's gradient."""
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from dropless.messages import DroplessError
 from dropless.parallel import collectives
 from dropless.parallel.mesh import Axis, Mesh
 from dropless.parallel.placing import Home
@@ -18,7 +20,9 @@ _SMALL = 2**20  # elements; smaller tensors share one collective
 
 
 class Gradients:
-    def __init__(self, weights: Weights, homes: dict[str, Home], mesh: Mesh, device: torch.device) -> None:
+    def __init__(
+        self, module: nn.Module, weights: Weights, homes: dict[str, Home], mesh: Mesh, device: torch.device
+    ) -> None:
         self._mesh, self._device = mesh, device
         # By layer, the whole sums that can be sent as soon as the backward pass has left it.
         self._early: dict[int | None, list[tuple[Tensor, Home]]] = defaultdict(list)
@@ -35,6 +39,8 @@ class Gradients:
             held = home.holders.size > 1  # Then the replicas meet once the holders have.
             if held or (mesh.replicate.size > 1 and not home.sharded):
                 self._early[home.layer].append((weights.sums[shard.name], home))
+                check = functools.partial(_refuse_if_started, self._started, home.layer, shard.name)
+                module.get_parameter(shard.name).register_post_accumulate_grad_hook(check)
             for axis, gradients in self._late.items():
                 if axis in home.summed_over or (held and axis == mesh.replicate):
                     gradients.append(shard.gradient)
@@ -77,6 +83,15 @@ class Gradients:
         elif self._counted:
             square = torch.nn.utils.get_total_norm(self._counted).square()
         return self._mesh.world.sum_(square).sqrt()
+
+
+def _refuse_if_started(started: Container[int | None], layer: int | None, name: str, _: Tensor) -> None:
+    """A rank cannot put its sums off by itself, since collectives pair up by order."""
+    if layer in started:
+        raise DroplessError(
+            f"{name} is used before its block, so its gradient comes after the ranks have begun to sum that block's. "
+            "Make that change to the model in Trainer(model=...), or as a module's hook: the sums then wait."
+        )
 
 
 def _start_sum(tensors: Sequence[Tensor], group: dist.ProcessGroup | None) -> Callable[[], None]:

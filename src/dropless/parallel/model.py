@@ -38,6 +38,7 @@ class ParallelModel(LocalModel):
 
     Attributes:
         graphs: what replays the microbatches, or None.
+        any_rank_has_hooks: set it alike on all ranks, and they sum no gradient before the backward pass has ended.
         data_rank, data_size: which of how many different batches this rank reads.
     """
 
@@ -62,6 +63,7 @@ class ParallelModel(LocalModel):
         depths = (layer_of(name) or 0 for name in trained if not name.startswith(("norm.", "output.")))
         self._first_trained_layer = min(depths, default=config.n_layers)
         self.graphs: CudaGraphs | None = None
+        self.any_rank_has_hooks = False
         self._rows_trained: int | None = None  # in a microbatch, once peer dispatch has sized its mailboxes by it
         self._pipeline = None
         if layout.pipeline > 1:
@@ -74,7 +76,7 @@ class ParallelModel(LocalModel):
     @torch.no_grad()
     def allocate(self) -> None:
         super().allocate()
-        self._gradients = Gradients(self._weights, self.homes, self.mesh, self.device)
+        self._gradients = Gradients(self.module, self._weights, self.homes, self.mesh, self.device)
         names = (self.criterion.figures if self.criterion else ()) + ("mtp_loss",) * bool(self.config.mtp_layers)
         self._figures = {name: torch.zeros((), dtype=torch.float32, device=self.device) for name in names}
         for stage in self.stages:
@@ -96,6 +98,9 @@ class ParallelModel(LocalModel):
         kernels = backend_name(torch.empty(0, dtype=how.dtype, device=self.device))
         return kernels != "reference" and not (how.compile and how.compile_backend == "cudagraphs")
 
+    def has_hooks(self) -> bool:
+        return any(map(has_hooks, self.module.modules()))
+
     def _graphs_to_use(self, microbatches: int) -> tuple[CudaGraphs | None, bool]:
         """A replay runs no Python. Hooks can come at any time, so each step asks again.
 
@@ -104,7 +109,7 @@ class ParallelModel(LocalModel):
         if self.graphs is None or (self.layout.replicate > 1 and microbatches < _LEAST_REPLAYS):
             return None, True
         on_all_ranks = self._edited or self._objective is not None
-        if on_all_ranks or any(map(has_hooks, self.module.modules())):
+        if on_all_ranks or self.has_hooks():
             notice("A CUDA graph would skip your hooks, modules or objective, so none is used. That may be slower.")
             self.graphs.release()
             return None, on_all_ranks
@@ -145,8 +150,8 @@ class ParallelModel(LocalModel):
         (stage,) = self.stages
         for unit in self._fsdp:  # Shards are summed after each microbatch, but replicas need to meet only once.
             unit.set_requires_all_reduce(last, recurse=False)
-        # An edit may let a block use a later one's parameters, whose gradients are then not whole until the end.
-        early = last and self.layout.world_size > 1 and not self._edited
+        # An edit or a hook may let a block use a later one's parameters, whose gradients are then not whole in time.
+        early = last and self.layout.world_size > 1 and not (self._edited or self.any_rank_has_hooks)
         stage.after_backward = self._gradients.start_layer if early else None
         stage.batches.append(parts[0])
         loss = stage(parts[0].tokens)

@@ -176,6 +176,7 @@ class Trainer:
                 self.engine.gather_weights()
         if self.engine.graphs is not None:
             self.engine.graphs.watches = bool(self._own_callbacks)
+        self._may_hook = world_size() > 1 and any(on_every_rank(lambda: bool(self._own_callbacks)))
         self._callbacks = [records, TensorBoard(), WeightsAndBiases(), console, self._validation, self.checkpointing]
         self._callbacks += [Profiling(), GarbageCollection(), *self._own_callbacks]
 
@@ -211,6 +212,8 @@ class Trainer:
         if self._may_draw:  # Tensor ranks draw alike, since each runs all of a user's module.
             place = (config.debug.seed, step, self.engine.data_rank, self.engine.mesh.pipeline.rank)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
+        if self._may_hook:
+            self.engine.any_rank_has_hooks = any(on_every_rank(self.engine.has_hooks))
         result = train_step(self.engine, self.optimizer, microbatches, lr)
         rows = config.training.global_batch_size
         if self.job.last_sample is not None:
