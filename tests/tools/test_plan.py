@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from dropless.models.sizes import count_parameters
@@ -154,6 +156,18 @@ def test_a_slow_host_limits_a_small_model_unless_its_step_is_replayed():
         return estimate_step(Setup.of(job_of(f"moe_1b --training.seq_len 128 {flags}", 1)), H100).seconds
 
     assert seconds("") < 0.8 * seconds("--compile.cuda_graph false")
+    assert not Setup.of(job_of("moe_1b --training.objective dpo", 1)).slice.replayed
+
+
+def test_a_graph_is_planned_only_where_muon_has_room_beside_it():
+    def estimate(flags, spare_gib):
+        setup = Setup.of(job_of(f"moe_1b --training.seq_len 128 {flags}", 1))
+        return Estimate(setup, dataclasses.replace(H100, memory=Estimate(setup, H100).needed / 2**30 + spare_gib))
+
+    muon = "--optimizer.name Muon"
+    tight, roomy, plain = estimate(muon, 0.01), estimate(muon, 10), estimate(f"{muon} --compile.cuda_graph false", 10)
+    assert tight.fits and tight.step == plain.step and roomy.step.seconds < 0.8 * plain.step.seconds
+    assert estimate("", 0.01).step == estimate("", 10).step
 
 
 def test_float8_spares_what_is_thin_as_a_whole_and_not_what_is_split():

@@ -215,7 +215,7 @@ def _wants_cuda_graph(config: Config, device: torch.device) -> bool:
     watched = config.profiling.enable_profiling or config.profiling.enable_memory_snapshot
     if watched and config.compile.cuda_graph and device.type == "cuda":
         notice("A CUDA graph would hide operators and allocations from profiling, so none is used. That may be slower.")
-    return config.compile.cuda_graph and not watched
+    return config.compile.cuda_graph and not watched and config.training.objective != "dpo"
 
 
 def _check_consistency(config: Config) -> None:

@@ -101,7 +101,7 @@ def _advice(job: Job, cause: str) -> str:
     changes.append(f"--training.loss_chunks {2 * (training.loss_chunks or 8)}")
     if config.lora.rank and not config.optimizer.offload:
         changes.append("--optimizer.offload")
-    if config.compile.cuda_graph and torch.cuda.is_available():
+    if job.execution.cuda_graph and torch.cuda.is_available():
         changes.append("--compile.cuda_graph false")
     if config.validation.enable and config.validation.local_batch_size > 1:
         changes.append("--validation.local_batch_size 1, if it happened in validation")

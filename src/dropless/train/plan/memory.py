@@ -40,10 +40,13 @@ class _Passing(NamedTuple):
     scratch: float
 
 
-def peak_memory(setup: Setup, load: float = 1, pipeline_rank: int | None = None) -> Memory:
-    """Of the fullest rank, or of the first or last one of a pipeline. `load` is as in `block_activations`."""
+def peak_memory(setup: Setup, load: float = 1, pipeline_rank: int | None = None, in_graph: bool = False) -> Memory:
+    """Of the fullest rank, or of the first or last one of a pipeline. `load` is as in `block_activations`.
+
+    Passes that are `in_graph` keep their memory while the optimizer works.
+    """
     ranks = distinct_ranks(setup.kinds, setup.layout, setup.model.mtp_layers).items()
-    peaks = (_rank_peak(setup, stages, rank, load) for stages, rank in ranks if pipeline_rank in (None, rank))
+    peaks = (_rank_peak(setup, stages, rank, load, in_graph) for stages, rank in ranks if pipeline_rank in (None, rank))
     return max(peaks, key=sum)
 
 
@@ -65,14 +68,17 @@ def _state(setup: Setup, units: Sequence[Unit]) -> tuple[float, float, float]:
     return weights, 4 * sum(unit.trained / unit.ranks for unit in units), optimizer
 
 
-def _rank_peak(setup: Setup, stages: Sequence[Stage], rank: int, load: float) -> Memory:
+def _rank_peak(setup: Setup, stages: Sequence[Stage], rank: int, load: float, in_graph: bool) -> Memory:
     walks = [_Walk(setup, stage, load) for stage in stages]
     moments = walks[0].backward() if setup.layout.pipeline == 1 else _in_pipeline(setup, walks, rank)
     every = [unit for walk in walks for unit in walk.units]
     # Muon holds about five bf16 copies of the matrices that it works on together.
     matrices = [unit.matrices * setup.muon for unit in every]
-    updating = _Passing(0, 0, 10 * max(min(sum(matrices), ROUND_ELEMENTS), *matrices))
-    activations, communication, scratch = max(*moments, updating, key=sum)
+    updating = 10 * max(min(sum(matrices), ROUND_ELEMENTS), *matrices)
+    passing = max(moments, key=sum)
+    if in_graph:  # Muon keeps a graph only if twice as much is free, unless its update is compiled.
+        passing = passing._replace(scratch=passing.scratch + updating * (1 if setup.execution.compile else 2))
+    activations, communication, scratch = max(passing, _Passing(0, 0, updating), key=sum)
     weights, gradients, optimizer = _state(setup, every)
     model, looked_up = setup.model, "embedding.weight" in setup.execution.freeze and not setup.model.tie_embeddings
     if setup.offloaded and looked_up and setup.layout.world_size == 1:

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dropless.parallel import Layout
 from dropless.train.plan.choices import Choices
@@ -34,16 +34,28 @@ class Estimate:
     @functools.cached_property
     def needed(self) -> float:
         """Bytes that the GPU should have."""
-        outside = _CUDA_CONTEXT + _NCCL_BUFFERS * (self.setup.layout.world_size > 1)
-        return peak_memory(self.setup, UNEVEN_LOAD).total * (1 + FRAGMENTATION) + outside
+        return self._needed(in_graph=False)
 
     @property
     def fits(self) -> bool:
         return self.needed <= self.gpu.memory * GIB
 
     @functools.cached_property
-    def step(self) -> Step:
+    def ideal_step(self) -> Step:
+        """As if there were room for a CUDA graph."""
         return estimate_step(self.setup, self.gpu)
+
+    @functools.cached_property
+    def step(self) -> Step:
+        """The trainer gives up a graph that leaves Muon no room."""
+        setup = self.setup
+        if setup.muon and setup.slice.replayed and self._needed(in_graph=True) > self.gpu.memory * GIB:
+            return estimate_step(replace(setup, execution=replace(setup.execution, cuda_graph=False)), self.gpu)
+        return self.ideal_step
+
+    def _needed(self, in_graph: bool) -> float:
+        outside = _CUDA_CONTEXT + _NCCL_BUFFERS * (self.setup.layout.world_size > 1)
+        return peak_memory(self.setup, UNEVEN_LOAD, in_graph=in_graph).total * (1 + FRAGMENTATION) + outside
 
 
 def ranked(choices: Choices, gpu: Gpu, count: int) -> list[Estimate]:
@@ -93,10 +105,10 @@ def _estimates(choices: Choices, layout: Layout, gpu: Gpu) -> list[list[Estimate
 
 
 def _fastest(rows: list[list[Estimate]], to_beat: float) -> Estimate | None:
-    """Of those that fit. In a row none is faster than the first, and none leaner than the last."""
+    """Of those that fit. In a row none is faster than the first at its best, and none leaner than the last."""
     fastest = None
     for row in rows if rows and rows[0][-1].fits else ():
-        if _seconds(row[0]) < to_beat and row[-1].fits:
+        if row[0].ideal_step.seconds < to_beat and row[-1].fits:
             for estimate in row:
                 if _seconds(estimate) < to_beat and estimate.fits:
                     fastest, to_beat = estimate, _seconds(estimate)
