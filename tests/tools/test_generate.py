@@ -74,6 +74,21 @@ def test_a_replys_headers_and_reasoning_stay_out_of_the_conversation(tmp_path, c
     assert [line.strip() for line in capsys.readouterr().out.splitlines()] == ["w20", "w30 w31"] * 2
 
 
+def test_gpt_osss_roles_and_channels_are_not_printed(tmp_path, capsys, monkeypatch):
+    tiny.saved("llama", tmp_path, eos_token_id=None, vocab_size=72)
+    write_tokenizer(tmp_path)
+    words = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    words.add_special_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"])
+    words.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}w1 {{ m.content }} {% endfor %}w1")
+    reply = words.encode("<|channel|>w7<|message|>w20 w21<|end|><|start|>w8<|channel|>w9<|message|>w30").ids
+    for length, lines in {len(reply): ["w20 w21", "w30"], len(reply) - 2: ["w20 w21"]}.items():
+        monkeypatch.setattr("dropless.tools.generate.sample", lambda *_, length=length, **__: iter(reply[:length]))
+        capsys.readouterr()
+        assert generate(tmp_path, "w5", chat=True).strip() == lines[-1]
+        assert [line.strip() for line in capsys.readouterr().out.splitlines()] == lines
+
+
 def test_a_model_without_a_tokenizer_reads_bytes_and_says_so(tmp_path, caplog):
     tiny.saved("llama", tmp_path / "model", vocab_size=300)
     assert generate(tmp_path / "model", "é", max_new_tokens=5).startswith("é")

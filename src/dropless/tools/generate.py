@@ -15,6 +15,9 @@ from dropless.models.sampling import check_sampling, sample
 from dropless.train.callbacks.console import printable
 from dropless.train.load import load_for_generation
 
+# In gpt-oss's format, a role, a channel's name or a content type follows each of these, until the message begins.
+_BEFORE_HEADER, _AFTER_HEADER = ("<|start|>", "<|channel|>", "<|constrain|>"), "<|message|>"
+
 
 def generate(
     path: str | Path,
@@ -69,8 +72,14 @@ def _typed_lines() -> Iterator[str]:
 
 def _print_reply(tokenizer: Tokenizer, prompt_ids: list[int], tokens: Iterable[int]) -> str:
     """Special tokens set a reply's headers and reasoning apart, as in gpt-oss. Only its last part is its content."""
+    before_header = _BEFORE_HEADER if _AFTER_HEADER in tokenizer.added_tokens else ()
     parts = itertools.groupby(tokens, lambda token: tokenizer.decode([token]) == tokenizer.decode([token], True))
-    texts = [_print_stream("", _decode_stream(tokenizer, prompt_ids, part)) for is_text, part in parts if is_text]
+    texts, opener = [], ""
+    for is_text, part in parts:
+        if not is_text:
+            opener = tokenizer.decode(list(part)[-1:], True)
+        elif opener not in before_header:
+            texts.append(_print_stream("", _decode_stream(tokenizer, prompt_ids, part)))
     return texts[-1] if texts else _print_stream("", ())
 
 
