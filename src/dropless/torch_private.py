@@ -110,6 +110,11 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     setattr(model, attribute, [*getattr(model, attribute, ()), *names, *(f"_orig_mod.{name}" for name in names)])
 
 
+def cancel_parent_death_signal() -> None:
+    """torch has Linux send SIGINT to a process that it started, when the parent dies."""
+    torch.multiprocessing._prctl_pr_set_pdeathsig(0)  # type: ignore[attr-defined]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling this module runs hooks of its own, in either pass."""
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))

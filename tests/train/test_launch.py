@@ -57,13 +57,29 @@ from dropless.train.cluster.launch import start_ranks
 os.register_at_fork(after_in_parent=lambda: os._exit(0), after_in_child=lambda: time.sleep(0.3))
 start_ranks(1, lambda: time.sleep(2) or print("outlived", flush=True))
 """
+KILLED = """
+import os, signal, time
+from dropless.train.cluster.launch import start_ranks
+from dropless.train.cluster.signals import StopSignals
+
+def work():
+    with StopSignals():
+        os.kill(launcher, signal.SIGKILL)
+        time.sleep(2)
+        print("outlived", flush=True)
+
+launcher = os.getpid()
+start_ranks(1, work)
+"""
 
 
-def test_a_rank_ends_if_its_launcher_went_while_it_started(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("program", "status"), [(ORPHANED, 0), (KILLED, -9)], ids=["while it starts", "in a step"])
+def test_a_rank_ends_and_says_why_if_its_launcher_goes(program, status, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    ended = python("-c", ORPHANED)
-    assert (ended.returncode, ended.stdout) == (0, "")
+    ended = python("-c", program)
+    assert (ended.returncode, ended.stdout) == (status, "")
+    assert "The launcher was killed" in ended.stderr and "SIGINT" not in ended.stderr
 
 
 def test_under_torchrun_only_the_failing_ranks_error_is_shown(tmp_path):

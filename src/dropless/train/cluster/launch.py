@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from dropless.messages import DroplessError, logger
+from dropless.torch_private import cancel_parent_death_signal
 from dropless.train.cluster import agreement, ranks
 from dropless.train.cluster.ranks import FOLDER_VARIABLE, launched_world_size, local_device
 from dropless.train.cluster.signals import handling, stop_signals
@@ -173,6 +174,7 @@ class _Expendable:
 
 def _run_rank(rank: int, count: int, folder: str, launcher: int, work: Callable[[], int]) -> NoReturn:
     """The `launcher` gives its own id, since it may have been killed while a spawned rank made its imports."""
+    cancel_parent_death_signal()  # It would be taken for Ctrl-C, with a promise to finish the step.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[FOLDER_VARIABLE] = folder
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as under torchrun
@@ -195,6 +197,9 @@ def _end_with_launcher(launcher: int) -> None:
     """A rank that outlived a killed launcher would keep the GPU and the run's folder."""
     while os.getppid() == launcher:
         time.sleep(0.05)
+    if _first_to_claim("shown"):
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nerror: The launcher was killed, so its ranks end without saving.\n")
     os._exit(1)
 
 
