@@ -56,7 +56,13 @@ class ValidationData:
 
     def batch(self, indices: Iterable[int]) -> Batch:
         """An index past the end gives a row with no labels, so that every rank can run equal batches."""
-        return _collate([self._sample(index) for index in indices])
+        samples = [self._sample(index) for index in indices]
+        return _collate(list(map(_with_mask, samples)) if self._masks_differ else samples)
+
+    @functools.cached_property
+    def _masks_differ(self) -> bool:
+        """Conversations have a mask of their padding, and a stream of text beside them has none."""
+        return len(self.streams) > 1 and len({"token_mask" in stream.sample(0) for stream in self.streams}) > 1
 
     def _sample(self, index: int) -> Sample:
         """The corpora take turns, each until it ends."""
@@ -116,8 +122,12 @@ class TrainingData:
         if end is None:
             return sample
         # Every batch has a mask, and not only the last, so that one compiled graph serves them all.
-        sample = {"token_mask": torch.ones(len(sample["tokens"]), dtype=torch.bool)} | sample
+        sample = _with_mask(sample)
         return sample if index < end else _padding(sample)
+
+
+def _with_mask(sample: Sample) -> Sample:
+    return {"token_mask": torch.ones(len(sample["tokens"]), dtype=torch.bool)} | sample
 
 
 def _padding(like: Sample) -> Sample:
