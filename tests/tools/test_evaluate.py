@@ -41,6 +41,10 @@ def test_the_figures_are_those_of_transformers_in_every_layout(tmp_path, capsys)
     short = run_for_json(capsys, f"eval {folder} --dataset {data}")
     whole = torch.tensor([ids])
     assert (short["tokens"], short["loss"]) == (40, pytest.approx(theirs(whole, labels=whole).loss.item(), rel=1e-4))
+    samples = [whole[:, start : start + 17] for start in (0, 16, 32)]
+    total = sum(theirs(sample, labels=sample).loss.item() * (sample.shape[1] - 1) for sample in samples)
+    uneven = run_for_json(capsys, f"eval {folder} --dataset {data} --training.seq_len 16")
+    assert (uneven["tokens"], uneven["loss"]) == (40, pytest.approx(total / 40, rel=1e-4))
     assert "Name the model first" in run(capsys, f"eval --dataset {data}", status=1)
     settings = {"model.from_pretrained": folder, "validation.dataset": str(data), "training.seq_len": 8}
     layouts = [{"parallelism.expert_parallel_degree": 2, "validation.local_batch_size": 2}]
@@ -53,7 +57,7 @@ def test_the_figures_are_those_of_transformers_in_every_layout(tmp_path, capsys)
     [{"training.packing": "whole", "model.attention_mask": "causal"}, {"lora.rank": 2, "quantize.frozen": "nf4"}],
     ids=["whole documents", "lora"],
 )
-def test_a_run_gives_its_own_validation_loss(tmp_path, capsys, caplog, more):
+def test_a_run_gives_its_own_validation_loss(tmp_path, capsys, more):
     (data := tmp_path / "held.jsonl").write_text(
         "".join(json.dumps({"text": "-", "body": f"{n} is {n}."}) + "\n" for n in range(20))
     )
@@ -62,8 +66,10 @@ def test_a_run_gives_its_own_validation_loss(tmp_path, capsys, caplog, more):
     result = Trainer(None, tiny_settings(tmp_path / "run", {"validation.enable": True} | more)).fit()
     capsys.readouterr()
     command = f"eval {tmp_path / 'run'} --dataset {data}"
-    assert run_for_json(capsys, command)["loss"] == pytest.approx(result.metrics["val_loss"])
-    assert ("fill no sample" in caplog.text) == ("lora.rank" in more)
+    as_in_the_run = run_for_json(capsys, f"{command} --validation.steps 99")
+    assert as_in_the_run["loss"] == pytest.approx(result.metrics["val_loss"])
+    every_token = sum(len(f"{n} is {n}.") + 1 for n in range(20)) - (20 if "training.packing" in more else 1)
+    assert run_for_json(capsys, command)["tokens"] == every_token
     assert "not DPO's pairs" in run(capsys, f"{command} --training.objective dpo", status=1)
 
 
@@ -83,3 +89,10 @@ def test_conversations_are_scored_whole_and_on_the_runs_own_day(tmp_path, capsys
     )
     assert unset["tokens"] == 3
     assert unset == pytest.approx(same, rel=1e-6) and unset != pytest.approx(other, rel=1e-6)
+
+    (text := tmp_path / "text.txt").write_text("hello hi " * 50)
+    alone, both = (
+        run_for_json(capsys, f"eval {tmp_path}/run --training.seq_len 64 --dataset {data}")
+        for data in (text, f"{tmp_path}/long.jsonl,{text}")
+    )
+    assert both["loss"] * both["tokens"] == pytest.approx(same["loss"] * 3 + alone["loss"] * alone["tokens"], rel=1e-5)

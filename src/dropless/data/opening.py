@@ -121,22 +121,26 @@ def open_data(
     return TrainingData(streams, mixture, validation_data, fingerprint, packing, is_chat, packing == "whole")
 
 
-def open_validation(corpora: Sequence[Corpus], seq_len: int, packing: str | None, data_format: int) -> ValidationData:
+def open_validation(
+    corpora: Sequence[Corpus], seq_len: int, packing: str | None, data_format: int, padded: bool = False
+) -> ValidationData:
     """With no `packing`, each corpus has the default for its kind."""
     streams = []
     for corpus in corpora:
         whole = packing == "whole" if packing else corpus.holds_chat("validation")
-        streams.append(_open_stream(corpus, seq_len, "validation", "validation", whole, data_format))
+        streams.append(_open_stream(corpus, seq_len, "validation", "validation", whole, data_format, padded))
     return ValidationData(streams)
 
 
-def _open_stream(corpus: Corpus, seq_len: int, seed: str, section: str, whole: bool, data_format: int) -> Stream:
+def _open_stream(
+    corpus: Corpus, seq_len: int, seed: str, section: str, whole: bool, data_format: int, padded: bool = False
+) -> Stream:
     """Refuse a corpus with no sample, and say how many of its conversations do not fit one."""
     name, parts = corpus.name, corpus.parts
     # Files of tokens need no preparing, so nothing is saved by taking them a few at a time.
     all_ready = all(part.first and part.shard_count() == 1 for part in parts)
     window = 1 if data_format == 1 else max(WINDOW_SHARDS, len(parts) * all_ready)
-    stream = Stream(name, parts, seq_len, seed, window, whole)
+    stream = Stream(name, parts, seq_len, seed, window, whole, padded)
     if stream.is_empty():
         if skipped := stream.totals.skipped:
             raise DroplessError(

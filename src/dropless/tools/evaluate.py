@@ -13,7 +13,7 @@ from torch import Tensor
 from dropless.data import Validation
 from dropless.data.opening import open_validation
 from dropless.kernels.cross_entropy import IGNORED, default_chunks
-from dropless.messages import DroplessError, notice
+from dropless.messages import DroplessError
 from dropless.models.sizes import parameter_names
 from dropless.models.tuning import tuned, tuning_of
 from dropless.parallel import ParallelModel
@@ -88,7 +88,8 @@ def _figures(config: Config, weights: RunWeights | None, any_length: bool) -> di
     if any_length and not packed and len(corpora) == 1:  # A text that is shorter than a sample becomes one.
         with contextlib.closing(open_validation(corpora, 1, "stream", training.data_format).streams[0]) as by_token:
             length = by_token.count(length)
-    data = open_validation(corpora, length, training.packing, training.data_format)
+    # One more sample changes their order, so with validation.steps there is none, as in a run's validation.
+    data = open_validation(corpora, length, training.packing, training.data_format, padded=settings.steps == -1)
     try:
         if packed and config.model.attention_mask is None:
             job = dataclasses.replace(job, model=dataclasses.replace(job.model, attention_mask="document"))
@@ -99,8 +100,6 @@ def _figures(config: Config, weights: RunWeights | None, any_length: bool) -> di
             on_every_rank(lambda: model.load(lambda name, box: weights.read(name, model.params[name].shape, box)))
         counts = _count_hits(model)
         loss = validation_loss(job, data, model)
-        if not packed and settings.steps == -1 and (rest := sum((s.totals.tokens - 1) % length for s in data.streams)):
-            notice(f"The last {rest:,} tokens fill no sample and are left out. --training.packing whole scores all.")
     finally:
         for stream in data.streams:
             stream.close()

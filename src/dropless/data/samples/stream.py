@@ -41,8 +41,11 @@ class Totals(NamedTuple):
 
 
 class Stream:
-    def __init__(self, name: str, parts: Sequence[Part], seq_len: int, seed: str, window: int, whole: bool) -> None:
-        self.name, self.seq_len, self.whole = name, seq_len, whole
+    def __init__(
+        self, name: str, parts: Sequence[Part], seq_len: int, seed: str, window: int, whole: bool, padded: bool = False
+    ) -> None:
+        """With stream packing, the last tokens fill no sample, and are left out unless they are `padded` to one."""
+        self.name, self.seq_len, self.whole, self._padded = name, seq_len, whole, padded
         self._parts, self._seed, self._window = parts, seed, window
         self._shards = ShardSequence(name, parts, seed, most_open=2 * window + 2)
         self._shards_before, self._samples_before = [0], [0]  # each window so far, and after the last of them
@@ -83,7 +86,7 @@ class Stream:
         if self.whole:
             return self._read(self._packing(*self._shards_before[window : window + 2]).spans(number))
         first = (self._samples_before[window] + number) * self.seq_len
-        return self._read([[first, first + self.seq_len + 1]])
+        return self._read([[first, min(first + self.seq_len + 1, self._shards.offsets[-1])]])
 
     @functools.cached_property
     def totals(self) -> Totals:
@@ -151,7 +154,8 @@ class Stream:
         if self.whole:
             samples = self._samples_before[-1] + len(self._packing(first, end))
         else:
-            samples = max(0, self._shards.offsets[end] - 1) // self.seq_len
+            samples, rest = divmod(max(0, self._shards.offsets[end] - 1), self.seq_len)
+            samples += bool(rest and self._padded and self._shards.count(end + 1) == end)
         self._shards_before.append(end)
         self._samples_before.append(samples)
         return True
