@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
+from dropless.kernels.backend import backend_name
 from dropless.parallel import ParallelModel, Shard
 from dropless.parallel.masters import SplitMaster, join, split
 from dropless.parallel.matrices import plan_rounds
@@ -82,9 +83,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices.mT if tall else matrices
     x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7))
     for scale in [1.0] * (_ITERATIONS - 1) + [0.2 * math.sqrt(x.shape[2])]:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A * scale, alpha=scale)
+        x = _iterate(x, scale)
     return x.mT if tall else x
+
+
+def _iterate(x: Tensor, scale: float) -> Tensor:
+    if x.is_cuda and backend_name(x) != "reference":
+        from dropless.kernels.triton.batched import multiply
+
+        gram = multiply(x, x.mT, symmetric=True)
+        return multiply(multiply(gram, gram.mT, gram, _C, _B, symmetric=True), x, x, scale, _A * scale)
+    gram = x @ x.mT
+    return torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A * scale, alpha=scale)
 
 
 def _flat(tensor: Tensor) -> Tensor:
