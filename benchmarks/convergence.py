@@ -2,6 +2,7 @@
 
     python benchmarks/convergence.py                     bf16, float8 and mxfp8, each with two seeds
     python benchmarks/convergence.py float8_blockwise    bf16 and this recipe
+    python benchmarks/convergence.py bf16_moments        bf16, and the same with Adam's moments in bf16
     python benchmarks/convergence.py muon@2e-3 adamw@2e-3           bf16, and these optimizers at these rates
     python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
 
@@ -41,16 +42,21 @@ SETTINGS = {
     "validation.steps": -1,
     "validation.freq": 400,
 }
+KINDS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "bf16_moments": {"optimizer.state_dtype": "bfloat16"},
+    "adamw": {"optimizer.name": "AdamW"},
+    "muon": {"optimizer.name": "Muon"},
+}
 COLOURS = ("#222222", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 Curve = list[tuple[int, float]]  # tokens, validation loss
 Curves = dict[tuple[str, int], Curve]  # by recipe and seed
 
 
 def settings_of(name: str) -> dict[str, Any]:
-    """`name` is bf16, a recipe or an optimizer, perhaps with a learning rate after an @."""
+    """`name` is a recipe or one of the `KINDS`, perhaps with a learning rate after an @."""
     kind, _, rate = name.partition("@")
-    key = "optimizer.name" if kind.lower() in ("muon", "adamw") else "quantize.recipe"
-    return {key: None if kind == "bf16" else kind} | ({"optimizer.lr": float(rate)} if rate else {})
+    return KINDS.get(kind.lower(), {"quantize.recipe": kind}) | ({"optimizer.lr": float(rate)} if rate else {})
 
 
 def run(settings: dict[str, Any], flags: list[str]) -> Curve:
