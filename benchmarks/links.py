@@ -96,7 +96,8 @@ def _set_deadline_of_loans(
 @functools.cache
 def _first_experts(shape: torch.Size, holders: int, local: int, skew: float, device: torch.device) -> Tensor:
     shares = torch.tensor([skew, *[(holders - skew) / (holders - 1)] * (holders - 1)])
-    return (shares.multinomial(shape.numel(), replacement=True).view(shape) * local).to(device, torch.int32)
+    dealt = torch.bucketize(torch.randperm(shape.numel()) * holders / shape.numel(), shares.cumsum(0)[:-1], right=True)
+    return (dealt.view(shape) * local).to(device, torch.int32)
 
 
 class Mirrors(mailboxes.Mailboxes):
@@ -142,9 +143,9 @@ class Mirrors(mailboxes.Mailboxes):
         self._start_tokens(x[0].nbytes)
         super().send_tokens(x, reach, region)
 
-    def send_sums(self, rows: Tensor, rows_of_slots: Tensor) -> None:
+    def send_sums(self, rows: Tensor, rows_of_slots: Tensor, count: Tensor) -> None:
         self._start_tokens(rows[0].nbytes)
-        super().send_sums(rows, rows_of_slots)
+        super().send_sums(rows, rows_of_slots, count)
         if self._rate:
             _hold[(1,)](self._deadlines[False])
 

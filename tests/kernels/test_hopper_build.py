@@ -46,6 +46,7 @@ def every_variant():
         yield variants.ragged_depth(False, 5, dim, 2 * width, True, True, top_k)
     for add in BOTH:
         yield variants.ragged_depth(False, 32, 2880, 5760, True, add, 4, True)
+    yield variants.ragged_depth(False, 4, 2048, 1536, True, False, 0, optional=True)
     for form, rank in [(CLAMPED, 0), (CLAMPED._replace(interleaved=True), 16), (Form("relu2", False, False), 72)]:
         across = form.interleaved
         yield variants.ragged_rows("project_up", False, 32, 2880, 2880, across, form, None, True, rank)

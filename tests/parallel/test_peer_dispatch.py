@@ -130,7 +130,8 @@ def train_and_validate(path, job):
 
 def test_a_larger_validation_batch_needs_no_larger_mailbox(tmp_path):
     model = replace(MODELS["mixtral"], n_layers=1)
-    run_ranks(2, train_and_validate, tmp_path / "mail", tiny_job(model, Layout(shard=2, expert=2), dispatch="peer"))
+    job = tiny_job(model, Layout(shard=2, expert=2), dispatch="peer", even_load=False)
+    run_ranks(2, train_and_validate, tmp_path / "mail", job)
     assert len(list(tmp_path.iterdir())) == 1
 
 

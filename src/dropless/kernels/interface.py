@@ -92,8 +92,13 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradient of H, A again, and the gradient of the router weights [T, K]. The addend has no bias."""
 
-    def sum_outer_products(self, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
-        """Write into `out` [E, d, width], or add to it, each expert's sum over its rows of token ⊗ row."""
+    def sum_outer_products(
+        self, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool, optional: bool = False
+    ) -> None:
+        """Write into `out` [E, d, width], or add to it, each expert's sum over its rows of token ⊗ row.
+
+        An `optional` result need not be written if there are no rows at all.
+        """
 
     def combine_and_sum_outer_products(
         self, rows: Tensor, by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool,

@@ -123,7 +123,9 @@ def activate_backward(da: Tensor, h: Tensor, routes: Routes, form: Form) -> tupl
     return dh.mul_(weight).to(h.dtype), a.to(h.dtype), _by_pair(dweight, routes)
 
 
-def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
+def sum_outer_products(
+    by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool, optional: bool = False
+) -> None:
     gathered = by_token.index_select(0, routes.tokens)
     for expert, span in _spans(routes):
         if out.dtype == by_row.dtype:

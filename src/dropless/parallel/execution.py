@@ -17,12 +17,16 @@ class Execution:
     keep_gathered: bool = False  # in place of FSDP, shard only the masters' remainders and the optimizer's state
     offload: bool = False  # a frozen embedding that is only looked up lies in host memory
     dispatch: str = "auto"  # or "peer", "collective"
-    even_load: bool = False  # lend copies of busy experts to idle ranks
+    even_load: bool | None = None  # lend copies of busy experts to idle ranks
     loan_cost: int | None = None  # the pairs that a loan must move to pay for its copy; by default, by the link
     timeout_seconds: int = 1800  # how long a GPU waits for its peers
     freeze: tuple[str, ...] = ()  # the names of the parameters that are not trained
     mtp_weight: float = 0.3  # of multi-token prediction's loss, which joins the gradient but not the reported loss
     cuda_graph: bool = False  # replay the microbatches where the layout allows, unless a user's Python must run in them
+
+    def lends(self, peer: bool) -> bool:
+        """By default only under peer dispatch: with the collective one, the host would wait for each layer's plan."""
+        return peer if self.even_load is None else self.even_load
 
     def recomputes(self, layer: int) -> bool:
         """Whether the backward pass repeats any of this block."""

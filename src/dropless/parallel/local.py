@@ -104,7 +104,7 @@ class LocalModel:
             from dropless.parallel.dispatch.peer import PeerDispatcher  # needs Triton
 
         lending = None
-        if how.even_load:
+        if how.lends(peer=mailboxes is not None):
             lending = lending_if_possible(list(layers.values()), group, copies, mailboxes, self.device, how.loan_cost)
         for layer, moe in layers.items():
             moe.experts.first_bias_column = even_run(moe.dim, copies, self.mesh.expert.rank % copies).start

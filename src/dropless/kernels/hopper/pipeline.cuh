@@ -357,6 +357,7 @@ INLINE void run_pipeline(const Arguments& args) {
   const Shared shared = {u32(__cvta_generic_to_shared(memory))};
   const int warp = uniform(threadIdx.x / 32);
   constexpr int GATHER_WARPS = Product::GATHERS ? 2 : 0;
+  const bool idle = Product::NEEDS_ROWS && __ldg(args.offsets + EXPERTS) == 0;  // as most rounds of a dispatch are
   if (threadIdx.x == 0) {
     UNROLL for (int stage = 0; stage < STAGES; ++stage) {
       barrier_init(shared.full(stage), 1 + 32 * GATHER_WARPS);
@@ -368,6 +369,7 @@ INLINE void run_pipeline(const Arguments& args) {
     }
     barrier_init_fence();
   }
+  if (idle) return;
   cluster_sync();
 
   // A block must outlive the other's arrivals at its barriers, hence the last synchronisation.

@@ -62,8 +62,10 @@ def project_back(
     return dh, a, sum_parts(parts, routes)
 
 
-def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
-    kernel = _depth_kernel(by_row.dtype, routes, out, add, 0)
+def sum_outer_products(
+    by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool, optional: bool = False
+) -> None:
+    kernel = _depth_kernel(by_row.dtype, routes, out, add, 0, optional=optional)
     if kernel is None:
         portable.sum_outer_products(by_token, by_row, routes, out, add)
     else:
@@ -100,15 +102,16 @@ def combine_and_sum_outer_products(
 
 
 def _depth_kernel(
-    dtype: torch.dtype, routes: Routes, out: Tensor, add: bool, choices: int, sums_rows: bool = False
-) -> c_void_p | None:
+    dtype: torch.dtype, routes: Routes, out: Tensor, add: bool, choices: int, sums_rows: bool = False,
+    optional: bool = False,
+) -> c_void_p | None:  # fmt: skip
     num_experts, height, width = out.shape
     transposed = not out.is_contiguous()
     dense = (out.mT if transposed else out).is_contiguous() and out.data_ptr() % 16 == 0
     if dtype not in _DTYPES or not dense or not _suits(routes, height, width):
         return None
     float16 = dtype == torch.float16
-    variant = variants.ragged_depth(float16, num_experts, height, width, transposed, add, choices, sums_rows)
+    variant = variants.ragged_depth(float16, num_experts, height, width, transposed, add, choices, sums_rows, optional)
     return load(variant, out.get_device())
 
 

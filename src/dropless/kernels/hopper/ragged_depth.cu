@@ -2,6 +2,7 @@
 //
 // A tile is 256 x 256 of one expert's result, and as deep as the expert has rows. `pipeline.cuh` has the warp roles
 // and barriers. OUT_TRANSPOSED says that the result's contiguous axis is HEIGHT; with ADD it is an fp32 sum to add to.
+// An OPTIONAL result is left as it was if there are no rows at all.
 // With SUMS_ROWS, the strip after HEIGHT's last, which would stand idle, gathers ones, and so sums the right rows.
 #include "store.cuh"
 
@@ -60,6 +61,7 @@ struct RaggedDepth {
 #endif
   using SideJob = Combine<HEIGHT, COMBINE_CHOICES>;
   static constexpr bool GATHERS = true, LEFT_ACROSS = true, RIGHT_ACROSS = true, SHORT_TAIL = true;
+  static constexpr bool NEEDS_ROWS = (ADD_TO_OUT || OPTIONAL) && COMBINE_CHOICES == 0;
   static constexpr int PRODUCER_REGISTERS = 56;
 
   // An expert with no rows multiplies one slice of zeros, and so writes zeros.
@@ -118,10 +120,8 @@ struct RaggedDepth {
 
   // The busiest experts come first, so that the last tiles are the shortest.
   struct Order {
-    int total = EXPERTS * TALL * ACROSS;
-    INLINE Order(const Arguments& args) {
-      if (ADD_TO_OUT && COMBINE_CHOICES == 0 && __ldg(args.offsets + EXPERTS) == 0) total = 0;  // nothing to add
-    }
+    const int total = EXPERTS * TALL * ACROSS;
+    INLINE Order(const Arguments&) {}
     INLINE Tile find(const Arguments& args, int number) {
       const int expert = __ldg(args.busiest + number / (TALL * ACROSS)), first_row = __ldg(args.offsets + expert);
       return {expert, first_row, __ldg(args.offsets + expert + 1) - first_row, number % (TALL * ACROSS)};

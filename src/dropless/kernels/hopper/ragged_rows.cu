@@ -46,6 +46,7 @@ struct RaggedRows {
 #endif
   static constexpr int WHOLE_DEPTH = RANK ? THIN_FROM + RANK : DEPTH;
   static constexpr bool SHORT_TAIL = (WHOLE_DEPTH - 1) % BOX < 48 && !Scales::EACH_STAGE;
+  static constexpr bool NEEDS_ROWS = true;
   static constexpr int COLUMNS = PAIRED ? TILE / 2 : TILE;
   static constexpr int ACROSS = ceil_div(RIGHT_WIDTH, COLUMNS);
 

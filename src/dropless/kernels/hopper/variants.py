@@ -81,7 +81,7 @@ def ragged_rows(
 @functools.cache
 def ragged_depth(
     float16: bool, num_experts: int, height: int, width: int, transposed: bool, add: bool, combine_choices: int,
-    sums_rows: bool = False,
+    sums_rows: bool = False, optional: bool = False,
 ) -> Variant:  # fmt: skip
     return _variant(
         "ragged_depth.cu",
@@ -95,6 +95,7 @@ def ragged_depth(
         ADD_TO_OUT=add,
         COMBINE_CHOICES=combine_choices,
         SUMS_ROWS=sums_rows,
+        OPTIONAL=optional,
     )
 
 

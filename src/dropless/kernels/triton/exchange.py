@@ -70,38 +70,47 @@ def send_tokens(
 
 @triton.jit(do_not_specialize=["first", "later", "total"])
 def cut_rounds(
-    offsets: tl.tensor, pairs: tl.tensor, round_offsets: tl.tensor, slots: tl.tensor,
+    offsets: tl.tensor, busiest: tl.tensor, pairs: tl.tensor, weights: tl.tensor,
+    round_offsets: tl.tensor, own_busiest: tl.tensor, slots: tl.tensor, own_weights: tl.tensor, own_pairs: tl.tensor,
     first: tl.tensor, later: tl.tensor, total: tl.tensor,
-    EXPERTS: tl.constexpr, ALL_E: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+    START: tl.constexpr, EXPERTS: tl.constexpr, SORTED: tl.constexpr, PITCH: tl.constexpr, ALL_SORTED: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write each sorted row's slot, and the experts' offsets within each round: one of `first` rows, then `later`."""
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = row < tl.load(offsets + EXPERTS)
-    tl.store(slots + row, tl.load(pairs + row, live, other=0) // K, row < total)
+    """Of the SORTED experts, copy out the rows of the EXPERTS from START on, with each row's slot. Write those
+    experts' offsets within each round: one of `first` rows, then `later`."""
+    row, base = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(offsets + START)
+    live = row < tl.minimum(tl.load(offsets + START + EXPERTS) - base, total)
+    pair = tl.load(pairs + base + row, live, other=0)
+    tl.store(slots + row, pair // K, row < total)
+    tl.store(own_pairs + row, pair, live)
+    tl.store(own_weights + row, tl.load(weights + base + row, live), live)
     if tl.program_id(0) == 0:
-        expert = tl.arange(0, ALL_E)
-        whole = tl.load(offsets + expert, expert <= EXPERTS)
+        expert = tl.arange(0, ALL_SORTED)
+        ranked = tl.load(busiest + expert, expert < SORTED, other=-1) - START
+        ours = (ranked >= 0) & (ranked < EXPERTS)
+        tl.store(own_busiest + tl.cumsum(ours.to(tl.int32), 0) - 1, ranked, ours)
+        whole = tl.load(offsets + START + expert, expert <= EXPERTS) - base
         tl.store(round_offsets + expert, tl.minimum(whole, first), expert <= EXPERTS)
         for number in range(tl.cdiv(total - first, later)):
             within = tl.minimum(tl.maximum(whole - first - number * later, 0), later)
-            tl.store(round_offsets + (number + 1) * ALL_E + expert, within, expert <= EXPERTS)
+            tl.store(round_offsets + (number + 1) * PITCH + expert, within, expert <= EXPERTS)
 
 
-@triton.jit(do_not_specialize=["T", "num_rows", "copy"])
+@triton.jit(do_not_specialize=["T", "copy"])
 def send_sums(
     values: tl.tensor, rows: tl.tensor, peers: tl.tensor, region: tl.tensor, positions_region: tl.tensor,
-    T: tl.tensor, num_rows: tl.tensor, copy: tl.tensor,
+    count: tl.tensor, T: tl.tensor, copy: tl.tensor,
     W: tl.constexpr, COPIES: tl.constexpr, K: tl.constexpr, ALL_K: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Send a slot's sum over its `rows` below `num_rows` to the position of the first, and cross out the others'.
+    """Send a slot's sum over its `rows` below `count` to the position of the first, and cross out the others'.
 
     Neighbouring programs serve different ranks, so that all links carry data at once."""
     across: tl.constexpr = (WIDTH + BLOCK_W - 1) // BLOCK_W
     part, source = tl.program_id(0) % across, tl.program_id(0) // across % W
     token, k = (tl.program_id(0) // (across * W)).to(tl.int64), tl.arange(0, ALL_K)
     row = tl.load(rows + (source * T + token) * K + k, k < K, other=SKIPPED)
-    live = (row >= 0) & (row < num_rows)
+    live = (row >= 0) & (row < tl.load(count))
     first = tl.min(tl.where(live, k, K), 0)
     if first < K:
         column, position = part * BLOCK_W + tl.arange(0, BLOCK_W), (token * COPIES + copy) * K

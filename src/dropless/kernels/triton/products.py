@@ -69,7 +69,9 @@ def project_back(
     return dh, a, sum_parts(parts, routes)
 
 
-def sum_outer_products(by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool) -> None:
+def sum_outer_products(
+    by_token: Tensor, by_row: Tensor, routes: Routes, out: Tensor, add: bool, optional: bool = False
+) -> None:
     _sum_products(by_token, routes.tokens, by_row, routes, out, add, _tile(by_row, 128 if add else 256))
 
 

@@ -18,6 +18,7 @@ from dropless.torch_private import symmetric_memory
 # Programs, their warps, and the bytes that a thread holds. A narrow copy has one large program on each of a few
 # multiprocessors. Pipelining its loads through shared memory made it slower.
 _WIDE, _NARROW = (4096, 4, 32), (16, 32, 64)
+_SHARING = 512, 4, 32  # leaves room on each for a kernel that is bound by memory
 
 Kind = tuple[tuple[int, ...], torch.dtype]  # of a region
 
@@ -146,11 +147,11 @@ class Mailboxes:
         arguments = numbers, pairs, count, self.peers, regions.results, regions.numbers, len(regions.positions), copy
         self._copy(exchange.send_rows, rows, *arguments, self.copies, regions.ids.shape[1])
 
-    def send_sums(self, rows: Tensor, rows_of_slots: Tensor) -> None:
-        regions, (num_rows, width) = self.regions, rows.shape
+    def send_sums(self, rows: Tensor, rows_of_slots: Tensor, count: Tensor) -> None:
+        regions, width = self.regions, rows.shape[1]
         tokens, top_k, block_w = len(regions.positions), regions.ids.shape[1], min(1024, power_of_two(width))
         exchange.send_sums[(self.ranks * tokens * ceil_div(width, block_w),)](
-            rows, rows_of_slots, self.peers, regions.results, regions.positions, tokens, num_rows,
+            rows, rows_of_slots, self.peers, regions.results, regions.positions, count, tokens,
             self.group.rank() % self.copies, self.ranks, self.copies, top_k, power_of_two(top_k), width, block_w,
             num_warps=1,
         )  # fmt: skip
@@ -158,7 +159,8 @@ class Mailboxes:
     def carry(self, fields: Sequence[tuple[Tensor, Tensor]], table: Tensor, back: bool) -> None:
         """Each field is this rank's experts and a region of slots. The lent ones go to their borrowers' slots, beside
         the products; or what those hold comes `back`, and is added."""
-        (holder, copy), (programs, warps, held) = divmod(self.group.rank(), self.copies), _WIDE if back else _NARROW
+        holder, copy = divmod(self.group.rank(), self.copies)
+        programs, warps, held = _SHARING if back else _NARROW
         for own, region in fields:
             size = own[0].numel()
             block = min(power_of_two(size), warps * 32 * held // region.element_size())

@@ -26,7 +26,7 @@ from dropless.kernels.interface import Routes
 from dropless.kernels.operands import operands
 from dropless.kernels.operator import operator, shortcut
 from dropless.kernels.passes import Passes, Product, Values
-from dropless.parallel.dispatch.lending import LENDINGS, Lending, lend_experts, own_and_borrowed
+from dropless.parallel.dispatch.lending import LENDINGS, Lending, lend_experts
 from dropless.parallel.dispatch.loans import spare_slots
 from dropless.parallel.dispatch.mailboxes import Mailboxes
 from dropless.parallel.dispatch.rounds import Round, Rounds, Sorted
@@ -59,12 +59,11 @@ class _Layer:
 
     def sort(self) -> tuple[Sorted, Tensor, Sorted]:
         """The pairs of this rank's own experts, the row of each, and the pairs of those that it has borrowed."""
-        ids, weights = self.regions.ids, self.regions.weights
-        if self.loans is None:
-            return *self.rounds.sort(ids, weights, self.local, self.backend), _no_pairs(weights)
-        ids, borrowed = own_and_borrowed(ids, self.local)
-        own = self.rounds.sort(ids, weights, self.local, self.backend)
-        return *own, self.borrowed_rounds.sort(borrowed, weights, self.slots, self.backend)[0]
+        (ids, weights), local, experts = self.regions[:2], self.local, self.local + self.slots
+        top_k = ids.shape[1]
+        by_pair = self.backend.sort_pairs(ids.view(-1, 1), weights.view(-1, 1), experts, ids.numel())
+        borrowed = self.borrowed_rounds.cut(by_pair, range(local, experts), top_k) if self.slots else _no_pairs(weights)
+        return self.rounds.cut(by_pair, range(local), top_k), by_pair.rows, borrowed
 
     def cast(self, tokens: Tensor) -> Values:
         """Each token has scales of its own, so it makes no difference which rank casts it."""
@@ -81,7 +80,7 @@ class _Layer:
         return Quantized(regions.cast.view(E4M3), regions.scales, operand.scaling)
 
     def send_rows(self, rows: Tensor, numbers: Tensor | None, of: Round) -> None:
-        self.mail.send_rows(rows, numbers, of.pairs, of.routes.offsets[-1:])
+        self.mail.send_rows(rows, numbers, of.pairs, of.filled)
 
     def sum_results(self, positions: Tensor) -> Tensor:
         unused = positions.new_empty(0)
@@ -169,7 +168,7 @@ def peer_experts(
             spares.send()
     first, *later = layer.rounds.of(rows)
     h, a = own.up(arrived, first.routes)
-    mail.send_sums(own.down(a, first.routes), rows_of_pairs)
+    mail.send_sums(own.down(a, first.routes), rows_of_pairs, first.filled)
     del a
     for spill in later:
         layer.forward_round(own, arrived, spill)
@@ -240,12 +239,15 @@ def peer_experts_backward(
     mail.barrier()
 
     if spares:
-        spares.collect()
+        with mail.beside():
+            spares.collect()
     dweights = regions.numbers.where(positions >= 0, 0)
     if mail.copies > 1:
         dweights = dweights.unflatten(1, (mail.copies, top_k)).sum(1)
+    dx = layer.sum_results(positions)
+    mail.join()
     gradients = (total.to(x.dtype) for total, want in zip(totals, wanted, strict=True) if want and total is not None)
-    return [layer.sum_results(positions), dweights, *gradients]
+    return [dx, dweights, *gradients]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:

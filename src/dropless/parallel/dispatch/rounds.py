@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropless.kernels.interface import Backend, Routes
+from dropless.kernels.interface import Routes
 from dropless.kernels.triton.sizes import ceil_div, power_of_two
 
 KEPT_LOAD = 1.25  # times an even load
@@ -22,6 +22,10 @@ SCRATCH_BYTES = 3 * 2**30  # that a later round may take, unless the first takes
 class Round(NamedTuple):
     routes: Routes  # whose `rows` name each row itself, so that what is summed by pair comes out by row
     pairs: Tensor  # of each row
+
+    @property
+    def filled(self) -> Tensor:
+        return self.routes.offsets[-1:]
 
 
 class Sorted(NamedTuple):
@@ -51,17 +55,16 @@ class Rounds:
         offsets = index(len(self.ends), max(4, power_of_two(num_experts + 1)))  # each row aligned to 16 bytes
         return Sorted(offsets, index(num_experts), index(self.total), weights.new_empty(self.total), index(self.total))
 
-    def sort(self, ids: Tensor, weights: Tensor, num_experts: int, backend: Backend) -> tuple[Sorted, Tensor]:
-        """Also returns each pair's row."""
+    def cut(self, by_pair: Routes, experts: range, top_k: int) -> Sorted:
+        """Take these experts' part of the pairs, which were sorted as if each were a token."""
         from dropless.kernels.triton import exchange  # The plan reads this file's sizes where there is no Triton.
 
-        by_pair = backend.sort_pairs(ids.view(-1, 1), weights.view(-1, 1), num_experts, self.total)
-        offsets, _, slots, _, _ = self.empty(weights, num_experts)
+        own, among = self.empty(by_pair.weights, len(experts)), len(by_pair.busiest)
         exchange.cut_rounds[(ceil_div(self.total, 2048),)](
-            by_pair.offsets, by_pair.tokens, offsets, slots, self.first, self.later, self.total,
-            num_experts, offsets.shape[1], ids.shape[1], 2048,
+            *by_pair[:4], *own, self.first, self.later, self.total,
+            experts.start, len(experts), among, own.offsets.shape[1], power_of_two(among + 1), top_k, 2048,
         )  # fmt: skip
-        return Sorted(offsets, by_pair.busiest, slots, by_pair.weights, by_pair.tokens), by_pair.rows
+        return own
 
     def of(self, rows: Sorted) -> Iterator[Round]:
         numbers = _row_numbers(self.total, rows.slots.device)

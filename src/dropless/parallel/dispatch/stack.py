@@ -56,7 +56,7 @@ class Stack(NamedTuple):
         self, x: Tensor, wide_dy: Tensor, dy: Values, h: Tensor, routes: Routes, totals: Fields, add: bool = True
     ) -> tuple[Tensor, Tensor, Callable[[], None]]:
         """The rows of the gradient of x, the router weights' gradient, and a call that adds the `trained` fields'
-        gradients to `totals`, or else writes them. Only that call reads x."""
+        gradients to `totals`, or else writes them if there are any rows. Only that call reads x."""
         backend = backend_for(h)
         dh, dh_left, a, dweights, _, dthin_2 = self.passes.down_back(dy, self.second._replace(bias=None), h, routes)
         rows, dthin_1 = self.passes.up_back(dh_left, self.first, routes)
@@ -67,9 +67,9 @@ class Stack(NamedTuple):
 
         def parameter_gradients() -> None:
             if (total := totals[0]) is not None:
-                backend.sum_outer_products(x, dh, routes, total.mT, add)
+                backend.sum_outer_products(x, dh, routes, total.mT, add, not add)
             if (total := totals[TRAINED]) is not None:
-                backend.sum_outer_products(wide_dy, a, routes, total, add)
+                backend.sum_outer_products(wide_dy, a, routes, total, add, not add)
             if totals[1] is not None:
                 small[1] = backend.gate_up_bias_gradient(dh, routes)
             adapted = [(0, self.first.a, x, dh, dthin_1), (TRAINED, self.second.a, a, wide_dy, dthin_2)]

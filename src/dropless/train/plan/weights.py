@@ -44,7 +44,7 @@ def block_units(setup: Setup, kind: Kind) -> tuple[Unit, ...]:
 def spare_slots_bytes(setup: Setup) -> int:
     """For borrowed experts and their gradients, as if neither were packed or frozen. All layers share them."""
     model, layout = setup.model, setup.layout
-    if not setup.execution.even_load or layout.expert == 1:
+    if not setup.execution.lends(setup.slice.peer) or layout.expert == 1:
         return 0
     one_expert = (2 if model.activation == "relu2" else 3) * model.dim * model.expert_dim // layout.expert_tensor
     return 2 * spare_slots(model.num_experts // layout.expert) * one_expert * setup.execution.dtype.itemsize

@@ -159,7 +159,7 @@ class Parallelism:
     dispatch: Literal["auto", "peer", "collective"] = setting(
         "auto", "How tokens reach their experts: by `peer` memory within an NVLink domain, or by a `collective`."
     )
-    even_load: bool = setting(False, "Copy busy experts to idle ranks, for each layer and microbatch.")
+    even_load: bool | None = setting(None, "Copy busy experts to idle ranks. By default on under peer dispatch.")
     pipeline_parallel_degree: int = setting(1, "Ranks that split the layers. Also --pp.", ge=1, le=MAX_DEGREE)
     pipeline_parallel_schedule: Literal["GPipe", "1F1B", "Interleaved1F1B"] = setting(
         "1F1B", "The order in which a pipeline runs its microbatches."
