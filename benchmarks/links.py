@@ -107,6 +107,7 @@ class Mirrors(mailboxes.Mailboxes):
     def __init__(self, *arguments: Any, rate: float | None, skew: float | None) -> None:
         super().__init__(*arguments)
         self._rate, self._skew, self.lends = rate, skew, False
+        self._outer: torch.cuda.Stream | None = None  # until the first copy beside it has its deadline
 
     def _allocate(self, size: int, device: torch.device) -> tuple[Tensor, list[int]]:
         self._flag = torch.zeros(1, dtype=torch.int32, device=device)
@@ -116,8 +117,19 @@ class Mirrors(mailboxes.Mailboxes):
     def _place(self, rank: int, local_experts: int) -> tuple[int, int]:
         return rank, 0 if self._skew else rank // self.copies * local_experts
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         self._flag.zero_()  # A barrier is a kernel too.
+        self._outer = None
+
+    def beside(self, narrow: bool = True) -> contextlib.AbstractContextManager[None]:
+        self._outer = torch.cuda.current_stream() if narrow and self._rate else None
+        return super().beside(narrow)
+
+    def _start_together(self) -> None:
+        """Setting a deadline must not give the products a head start, in which they take every multiprocessor."""
+        if self._narrow and self._outer is not None:
+            self._outer.wait_stream(torch.cuda.current_stream())
+        self._outer = None
 
     def skewed(self, ids: Tensor, local: int) -> Tensor:
         if not self._skew:
@@ -165,6 +177,7 @@ class Mirrors(mailboxes.Mailboxes):
         if self._rate:
             kernel = _held_send_tokens if kernel is exchange.send_tokens else _held_send_rows
             arguments = self._deadlines[self._narrow], *arguments
+            self._start_together()
         super()._launch(kernel, programs, warps, *arguments)
 
 

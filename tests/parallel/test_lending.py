@@ -128,7 +128,14 @@ def test_a_run_logs_its_busiest_rank_before_and_after(tmp_path):
     assert off["imbalance_cost"] > on["imbalance_cost"] == 0
 
 
-def test_the_plan_counts_the_spare_slots():
-    off, on = (job_of(f"qwen3_30b_a3b --ep 8 --parallelism.even_load {flag}", 8) for flag in ("false", "true"))
-    one_expert = 3 * 2048 * 768 * 2
-    assert peak_memory(Setup.of(on)).total - peak_memory(Setup.of(off)).total == pytest.approx(2 * 4 * one_expert)
+def test_the_plan_counts_the_spare_slots_which_only_peer_dispatch_has_by_default():
+    def added(dispatch, flag=""):
+        job = f"qwen3_30b_a3b --ep 8 --training.local_batch_size 1 --parallelism.dispatch {dispatch} "
+        job += "--training.seq_len 4096 "
+        off, on = (Setup.of(job_of(job + flags, 8)) for flags in ("--parallelism.even_load false", flag))
+        return peak_memory(on).total - peak_memory(off).total
+
+    slots, one_round = 2 * 4 * 3 * 2048 * 768 * 2, 40960 * (5 * 768 + 2048) * 2
+    assert added("collective") == 0
+    assert added("collective", "--parallelism.even_load true") == pytest.approx(slots)
+    assert added("peer") == pytest.approx(slots + one_round)

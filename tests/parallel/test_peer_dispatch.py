@@ -33,10 +33,10 @@ class InAFile(mailboxes.Mailboxes):
     def _allocate(self, size, device):
         whole = torch.from_file(f"{self.path}-{size}", shared=True, size=self.ranks * size, dtype=torch.uint8)
         own = whole.view(self.ranks, size)[self.group.rank()].fill_(255)  # NaN wherever nothing is written
-        self._meet()
+        self.meet()
         return own, [(rank - self.group.rank()) * size for rank in range(self.ranks)]
 
-    def _meet(self):
+    def meet(self):
         dist.barrier(self.group)
         time.sleep(0.03 * (self.group.rank() == 1))  # a rank that lags, so that others write while it reads
 

@@ -67,12 +67,12 @@ def send_all_of_layer_0_to_rank_0(trainer):
 def make_rank_1_lag():
     from dropless.parallel.dispatch.mailboxes import Mailboxes
 
-    def meet(self, original=Mailboxes._meet):
+    def meet(self, original=Mailboxes.meet):
         original(self)
         if dist.get_rank() == 1:  # It reads its mailbox late, while the others run ahead.
             torch.cuda._sleep(1_000_000)
 
-    Mailboxes._meet = meet
+    Mailboxes.meet = meet
 
 
 def bias_layer_0_to_rank_0(model):

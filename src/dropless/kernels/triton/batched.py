@@ -10,41 +10,43 @@ from torch import Tensor
 
 from dropless.kernels.triton.sizes import ceil_div
 
-_TILE, _STEP = 128, 64  # three stages of these fit in 99 KB of shared memory
+# A tile's height, width and step, its warps and its stages, which fit in 99 KB of shared memory.
+_SQUARE = _PLAIN = 128, 128, 64, 4, 3
 
 
 @triton.jit
 def _multiply(
     left: tl.tensor, right: tl.tensor, addend: tl.tensor, out: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
-    height: tl.tensor, width: tl.tensor, depth: tl.tensor,
-    left_down: tl.tensor, left_across: tl.tensor, right_down: tl.tensor, right_across: tl.tensor,
-    out_down: tl.tensor, out_across: tl.tensor,
-    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    LEFT_DOWN: tl.constexpr, LEFT_ACROSS: tl.constexpr, RIGHT_DOWN: tl.constexpr, RIGHT_ACROSS: tl.constexpr,
+    OUT_DOWN: tl.constexpr, OUT_ACROSS: tl.constexpr,
+    SYMMETRIC: tl.constexpr, TILES: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_W: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    tall, wide = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
-    tiles = tall * (tall + 1) // 2 if SYMMETRIC else tall * wide
-    matrix, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    tall: tl.constexpr = (HEIGHT + BLOCK_H - 1) // BLOCK_H
+    matrix, tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
     top, side = tile % tall, tile // tall
     if SYMMETRIC:  # `side` counts diagonals, which wrap around, so half of them reach each pair of tiles.
         side = (top + side) % tall
-    row, column, k = top * TILE + tl.arange(0, TILE), side * TILE + tl.arange(0, TILE), tl.arange(0, STEP)
-    in_height, in_width = row[:, None] < height, column[None, :] < width
-    left += matrix * height * depth + row[:, None] * left_down + k[None, :] * left_across
-    right += matrix * depth * width + k[:, None] * right_down + column[None, :] * right_across
-    total = tl.zeros([TILE, TILE], tl.float32)
-    for done in range(0, depth, STEP):
-        a = tl.load(left, in_height & (k[None, :] < depth - done), other=0.0)
-        total = tl.dot(a, tl.load(right, in_width & (k[:, None] < depth - done), other=0.0), total)
-        left += STEP * left_across
-        right += STEP * right_down
+    row, column = top * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], side * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
+    in_height, in_width = (row < HEIGHT) | (HEIGHT % BLOCK_H == 0), (column < WIDTH) | (WIDTH % BLOCK_W == 0)
+    k = tl.arange(0, STEP)
+    left += matrix * HEIGHT * DEPTH + row * LEFT_DOWN + k[None, :] * LEFT_ACROSS
+    right += matrix * DEPTH * WIDTH + k[:, None] * RIGHT_DOWN + column * RIGHT_ACROSS
+    total = tl.zeros([BLOCK_H, BLOCK_W], tl.float32)
+    for done in range(0, DEPTH, STEP):
+        in_depth = (k < DEPTH - done) | (DEPTH % STEP == 0)
+        a = tl.load(left, in_height & in_depth[None, :], other=0.0)
+        total = tl.dot(a, tl.load(right, in_width & in_depth[:, None], other=0.0), total)
+        left += STEP * LEFT_ACROSS
+        right += STEP * RIGHT_DOWN
 
-    start, place = matrix * height * width, row[:, None] * out_down + column[None, :] * out_across
+    start, place, inside = matrix * HEIGHT * WIDTH, row * OUT_DOWN + column * OUT_ACROSS, in_height & in_width
     if addend is not None:
-        total = alpha * total + beta * tl.load(addend + start + place, in_height & in_width).to(tl.float32)
+        total = alpha * total + beta * tl.load(addend + start + place, inside).to(tl.float32)
     result = total.to(out.dtype.element_ty)
-    tl.store(out + start + place, result, in_height & in_width)
+    tl.store(out + start + place, result, inside)
     if SYMMETRIC and top != side:
-        tl.store(out + start + row[:, None] * out_across + column[None, :] * out_down, result, in_height & in_width)
+        tl.store(out + start + row * OUT_ACROSS + column * OUT_DOWN, result, inside)
 
 
 def multiply(
@@ -54,10 +56,12 @@ def multiply(
     """`left @ right`, or `alpha` times that plus `beta * addend`. Each is contiguous, or so once transposed."""
     (count, height, depth), width = left.shape, right.shape[2]
     out = left.new_empty(count, height, width) if addend is None else torch.empty_like(addend)
-    tall, wide = ceil_div(height, _TILE), ceil_div(width, _TILE)
+    *block, warps, stages = _SQUARE if symmetric else _PLAIN
+    tall, wide = ceil_div(height, block[0]), ceil_div(width, block[1])
+    tiles = tall * (tall + 1) // 2 if symmetric else tall * wide
     strides = (stride for matrices in (left, right, out) for stride in matrices.stride()[1:])
-    _multiply[(count * (tall * (tall + 1) // 2 if symmetric else tall * wide),)](
-        left, right, addend, out, float(alpha), float(beta), height, width, depth, *strides, symmetric, _TILE, _STEP,
-        num_warps=4, num_stages=3,
+    _multiply[(count * tiles,)](
+        left, right, addend, out, float(alpha), float(beta), height, width, depth, *strides, symmetric, tiles, *block,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

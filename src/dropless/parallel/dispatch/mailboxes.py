@@ -95,13 +95,14 @@ class Mailboxes:
         """Our place in that rank's mailbox, and its first expert."""
         return self.group.rank(), rank // self.copies * local_experts
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
+        """A barrier for the current stream alone."""
         self._handle.barrier(timeout_ms=int(self.timeout.total_seconds() * 1000))
 
     def barrier(self) -> None:
         """Later kernels see all that any rank has sent so far. The wait is the GPU's, not the host's."""
         self.join()
-        self._meet()
+        self.meet()
 
     def join(self) -> None:
         """Later kernels wait for what was started `beside`."""
@@ -110,11 +111,10 @@ class Mailboxes:
             self._forked = False
 
     @contextlib.contextmanager
-    def beside(self, narrow: bool = True, then_meet: bool = False) -> Iterator[None]:
+    def beside(self, narrow: bool = True) -> Iterator[None]:
         """What is sent inside travels while later kernels run, until the next barrier. Keep its tensors till then.
 
-        A `narrow` copy leaves most multiprocessors to the products, which share one with nothing else. With
-        `then_meet` the barrier runs beside them too, and `join` waits for it.
+        A `narrow` copy leaves most multiprocessors to the products, which share one with nothing else.
         """
         if self._memory.is_cuda:
             self._beside = self._beside or torch.cuda.Stream(priority=-1)
@@ -124,8 +124,6 @@ class Mailboxes:
         try:
             with torch.cuda.stream(self._beside):
                 yield
-                if then_meet:
-                    self._meet()
         finally:
             self._narrow = False
 

@@ -7,7 +7,7 @@
 Received tokens are not kept: the backward pass sends them again, behind its products. docs/dispatch.md argues why
 these barriers are enough. All ranks pass the same number of tokens.
 
-Borrowed experts run as one more round. Their copies travel beside the products of a rank's own.
+Borrowed experts run as one more round. It and their copies go on the second stream, beside a rank's own products.
 """
 
 import contextlib
@@ -164,17 +164,16 @@ def peer_experts(
     mail.barrier()
 
     if spares:
-        with mail.beside(then_meet=True):
+        with mail.beside():
             spares.send()
+            mail.meet()
+            layer.forward_round(spares.stack, arrived, *layer.borrowed_rounds.of(borrowed))
     first, *later = layer.rounds.of(rows)
     h, a = own.up(arrived, first.routes)
     mail.send_sums(own.down(a, first.routes), rows_of_pairs, first.filled)
     del a
     for spill in later:
         layer.forward_round(own, arrived, spill)
-    if spares:
-        mail.join()
-        layer.forward_round(spares.stack, arrived, *layer.borrowed_rounds.of(borrowed))
     mail.barrier()
     kept = h if keep else h.new_empty(0, h.shape[1])
     return layer.sum_results(regions.positions), kept, reach, positions, *rows, *borrowed
@@ -229,13 +228,13 @@ def peer_experts_backward(
 
     with mail.beside():
         layer.send_rows(rows, dweights, kept)
+        if spares:
+            (borrowed,) = layer.borrowed_rounds.of(Sorted._make(received[len(Sorted._fields) :]))
+            layer.backward_round(spares.stack, arrived, arrived_dy, borrowed, spares.gradients)
     add_gradients()
     del add_gradients  # and with it that round's scratch memory
     for spill in later:
         layer.backward_round(own, arrived, arrived_dy, spill, totals)
-    if spares:
-        (borrowed,) = layer.borrowed_rounds.of(Sorted._make(received[len(Sorted._fields) :]))
-        layer.backward_round(spares.stack, arrived, arrived_dy, borrowed, spares.gradients)
     mail.barrier()
 
     if spares:

@@ -11,6 +11,7 @@ from dropless.models.sizes import Shapes, model_params
 from dropless.models.tuning import tuning_of
 from dropless.optim.muon import suits_muon
 from dropless.parallel.dispatch.loans import spare_slots
+from dropless.parallel.dispatch.rounds import KEPT_LOAD
 from dropless.parallel.mesh import Storage
 from dropless.parallel.placing import split_placement
 from dropless.params import layer_of
@@ -42,12 +43,17 @@ def block_units(setup: Setup, kind: Kind) -> tuple[Unit, ...]:
 
 
 def spare_slots_bytes(setup: Setup) -> int:
-    """For borrowed experts and their gradients, as if neither were packed or frozen. All layers share them."""
-    model, layout = setup.model, setup.layout
-    if not setup.execution.lends(setup.slice.peer) or layout.expert == 1:
+    """For borrowed experts and their gradients, as if neither were packed or frozen. All layers share them.
+
+    Peer dispatch runs them on a second stream, whose scratch memory is its own.
+    """
+    model, layout, on = setup.model, setup.layout, setup.slice
+    if not setup.execution.lends(on.peer) or layout.expert == 1:
         return 0
-    one_expert = (2 if model.activation == "relu2" else 3) * model.dim * model.expert_dim // layout.expert_tensor
-    return 2 * spare_slots(model.num_experts // layout.expert) * one_expert * setup.execution.dtype.itemsize
+    matrices, width = 2 if model.activation == "relu2" else 3, model.expert_dim // layout.expert_tensor
+    slots = 2 * spare_slots(model.num_experts // layout.expert) * matrices * model.dim * width
+    scratch = on.peer * int(KEPT_LOAD * on.pairs) * ((2 * matrices - 1) * width + on.routed_dim)
+    return (slots + scratch) * on.itemsize
 
 
 def unpacked_bytes(setup: Setup) -> int:
