@@ -61,6 +61,12 @@ def test_a_variant_compiles_with_no_spill_and_no_serialised_product(variant):
     assert not re.search(r"C75\d\d|warning", report)
 
 
+def machine_code(variant, folder):
+    (folder / "kernel").write_bytes(compiler.cubin(variant.file, dict(variant.constants)))
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    return subprocess.check_output([disassembler, "-c", folder / "kernel"], text=True)
+
+
 @pytest.mark.parametrize(
     ("variant", "instruction"),
     [
@@ -71,10 +77,16 @@ def test_a_variant_compiles_with_no_spill_and_no_serialised_product(variant):
     ids=["gathering rows", "the epilogue", "gathering depth"],
 )
 def test_no_wide_multiplication_takes_time_from_the_tensor_cores(variant, instruction, tmp_path):
-    (tmp_path / "kernel").write_bytes(compiler.cubin(variant.file, dict(variant.constants)))
-    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
-    code = subprocess.check_output([disassembler, "-c", tmp_path / "kernel"], text=True)
+    code = machine_code(variant, tmp_path)
     assert "IMAD.WIDE" not in code[code.index(f" {instruction}.") : code.rindex(f" {instruction}.")]
+
+
+@pytest.mark.parametrize("variant", [SMALL, variants.ragged_depth(False, 5, 1536, 256, False, False, 0)])
+def test_a_warp_has_read_its_tile_before_it_frees_the_slot(variant, tmp_path):
+    """A warp waits for a load at the first instruction that uses it."""
+    reads = re.findall(r"LDS\.128 R(\d+), \[[^]]*0x38000\](.*?)SYNCS\.ARRIVE", machine_code(variant, tmp_path), re.S)
+    assert len(reads) >= 2
+    assert all(re.search(rf", R{register}\b", before_arrival) for register, before_arrival in reads)
 
 
 def test_the_debug_build_compiles():

@@ -88,7 +88,10 @@ INLINE bool next_tile(Shared shared, Ring<SLOTS>& slot, Tile& tile) {
   barrier_wait(shared.posted(slot.index()), slot.parity());
   const uint4 words = load_shared(shared.tile(slot.index()));
   tile = {uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)};
-  barrier_arrive_if(shared.taken(slot.index()), 0, lane_index() == 0);
+  // An arrival in the cluster can overtake a load that is still queued, which would then read the slot's next tile.
+  // So it depends on the words, of which no tile has all bits set.
+  const bool loaded = (words.x & words.y & words.z & words.w) != ~0u;
+  barrier_arrive_if(shared.taken(slot.index()), 0, loaded & lane_index() == 0);
   ++slot.turn;
   return tile.expert >= 0;
 }

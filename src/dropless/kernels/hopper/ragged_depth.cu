@@ -29,8 +29,14 @@ struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_
   }
 };
 
-constexpr u32 TWO_ONES = FLOAT16 ? 0x3c003c00 : 0x3f803f80;
-__device__ uint4 ones = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
+// A piece for each lane: copies of one piece to many places would take turns.
+struct alignas(128) Ones {
+  u32 words[32 * 4];
+  constexpr Ones() : words{} {
+    for (u32& word : words) word = FLOAT16 ? 0x3c003c00 : 0x3f803f80;
+  }
+};
+__device__ const Ones ones;
 
 // In the place of a bias, writes the first line of that strip: the bias's gradient.
 struct RowSums {
@@ -111,7 +117,7 @@ struct RaggedDepth {
         const uint4* row = element(columns, in_round(pieces[turn], i));
         UNROLL for (int box = 0; box < 2; ++box) {  // a block's strips are two apart
           const bool of_ones = SUMS_ROWS && box == ONES_BOX && first_line(tile, strip_of(box)) == ONES_LINE;
-          const uint4* from = of_ones ? &ones : row + box * 2 * BOX / 8;
+          const uint4* from = of_ones ? (const uint4*)ones.words + lane_index() : row + box * 2 * BOX / 8;
           place.copy(boxes + box * BOX_BYTES + skip * 128, i, from, inside[box] || of_ones);
         }
       }
