@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dropless.kernels.triton.sizes import ceil_div
 
-# A tile's height, width and step, its warps and its stages, which fit in 99 KB of shared memory.
-_SQUARE = _PLAIN = 128, 128, 64, 4, 3
+_BLOCK, _STEP, _STAGES = 128, 64, 3  # which fit in 99 KB of shared memory
 
 
 @triton.jit
@@ -20,19 +19,19 @@ def _multiply(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     LEFT_DOWN: tl.constexpr, LEFT_ACROSS: tl.constexpr, RIGHT_DOWN: tl.constexpr, RIGHT_ACROSS: tl.constexpr,
     OUT_DOWN: tl.constexpr, OUT_ACROSS: tl.constexpr,
-    SYMMETRIC: tl.constexpr, TILES: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_W: tl.constexpr, STEP: tl.constexpr,
+    SYMMETRIC: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    tall: tl.constexpr = (HEIGHT + BLOCK_H - 1) // BLOCK_H
+    tall: tl.constexpr = (HEIGHT + BLOCK - 1) // BLOCK
     matrix, tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
     top, side = tile % tall, tile // tall
     if SYMMETRIC:  # `side` counts diagonals, which wrap around, so half of them reach each pair of tiles.
         side = (top + side) % tall
-    row, column = top * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], side * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
-    in_height, in_width = (row < HEIGHT) | (HEIGHT % BLOCK_H == 0), (column < WIDTH) | (WIDTH % BLOCK_W == 0)
+    row, column = top * BLOCK + tl.arange(0, BLOCK)[:, None], side * BLOCK + tl.arange(0, BLOCK)[None, :]
+    in_height, in_width = (row < HEIGHT) | (HEIGHT % BLOCK == 0), (column < WIDTH) | (WIDTH % BLOCK == 0)
     k = tl.arange(0, STEP)
     left += matrix * HEIGHT * DEPTH + row * LEFT_DOWN + k[None, :] * LEFT_ACROSS
     right += matrix * DEPTH * WIDTH + k[:, None] * RIGHT_DOWN + column * RIGHT_ACROSS
-    total = tl.zeros([BLOCK_H, BLOCK_W], tl.float32)
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
     for done in range(0, DEPTH, STEP):
         in_depth = (k < DEPTH - done) | (DEPTH % STEP == 0)
         a = tl.load(left, in_height & in_depth[None, :], other=0.0)
@@ -56,12 +55,11 @@ def multiply(
     """`left @ right`, or `alpha` times that plus `beta * addend`. Each is contiguous, or so once transposed."""
     (count, height, depth), width = left.shape, right.shape[2]
     out = left.new_empty(count, height, width) if addend is None else torch.empty_like(addend)
-    *block, warps, stages = _SQUARE if symmetric else _PLAIN
-    tall, wide = ceil_div(height, block[0]), ceil_div(width, block[1])
+    tall, wide = ceil_div(height, _BLOCK), ceil_div(width, _BLOCK)
     tiles = tall * (tall + 1) // 2 if symmetric else tall * wide
     strides = (stride for matrices in (left, right, out) for stride in matrices.stride()[1:])
     _multiply[(count * tiles,)](
-        left, right, addend, out, float(alpha), float(beta), height, width, depth, *strides, symmetric, tiles, *block,
-        num_warps=warps, num_stages=stages,
+        left, right, addend, out, float(alpha), float(beta), height, width, depth, *strides, symmetric, tiles,
+        _BLOCK, _STEP, num_warps=8, num_stages=_STAGES,
     )  # fmt: skip
     return out
