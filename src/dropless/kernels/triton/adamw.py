@@ -7,6 +7,8 @@ coefficients are all zero: it leaves every value as it was, and still zeroes the
 `parallel/masters.py` explains the master's two halves, and `optim/rounding.py` the rounding of bf16 moments.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from dropless.kernels import hashing
 
-_BLOCK = 1024  # 4 a thread: with more, the 16-bit stores take another layout and go through shared memory
+_BLOCK, _WARPS = 1024, 8  # 4 a thread: with more, the 16-bit stores take another layout and go through shared memory
 FIRST, SECOND = map(tl.constexpr, hashing.MULTIPLIERS)
 
 
@@ -43,7 +45,7 @@ def _adamw_kernel(
     weights: tl.tensor, remainders: tl.tensor, gradients: tl.tensor, means: tl.tensor, squares: tl.tensor,
     row_keys: tl.tensor, column_keys: tl.tensor, steps: tl.tensor, coefficients: tl.tensor,
     size: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, l2_penalty: tl.tensor,
-    COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * BLOCK
     offsets = first + tl.arange(0, BLOCK)
@@ -60,6 +62,11 @@ def _adamw_kernel(
     gradient = tl.load(gradients + offsets, inside, other=0.0)
     mean = _load(means + offsets, inside, 0)
     square = _load(squares + offsets, inside, 0)
+    if row_keys is not None:  # before the first store, which no load may pass
+        start = tl.multiple_of((first % COLUMNS).to(tl.int32), ALIGNED)
+        along = start + tl.arange(0, BLOCK)  # from the start of the first element's row
+        row_key = tl.load(row_keys + first // COLUMNS + along // COLUMNS, inside, other=0)
+        noise = _mix(_mix(row_key + tl.load(steps).to(tl.int32)) + tl.load(column_keys + along % COLUMNS))
 
     gradient = tl.where(clip > 0, gradient, 0.0) * clip + l2_penalty * master  # 0 * NaN would be NaN
     mean += mean_rate * (gradient - mean)
@@ -78,9 +85,6 @@ def _adamw_kernel(
         tl.store(means + offsets, mean, inside)
         tl.store(squares + offsets, square, inside)
     else:
-        along = (first % COLUMNS).to(tl.int32) + tl.arange(0, BLOCK)  # from the start of the first element's row
-        row_key = tl.load(row_keys + first // COLUMNS + along // COLUMNS, inside, other=0)
-        noise = _mix(_mix(row_key + tl.load(steps).to(tl.int32)) + tl.load(column_keys + along % COLUMNS))
         _store_high_bits(means + offsets, mean, inside, noise & 0xFFFF)
         _store_high_bits(squares + offsets, square, inside, (noise >> 16) & 0xFFFF)
 
@@ -99,10 +103,10 @@ def adamw_update(
     l2_penalty: float,
 ) -> None:
     """Update contiguous tensors of one shape in place. A bf16 weight has a `remainder`, and bf16 moments `keys`."""
-    size = weight.numel()
+    size, columns = weight.numel(), len(keys[1]) if keys else 1
     _adamw_kernel[(triton.cdiv(size, _BLOCK),)](
         _bits(weight), remainder, gradient, _bits(mean), _bits(square), *(keys or (None, None)), steps, coefficients,
-        size, eps, weight_decay, l2_penalty, COLUMNS=len(keys[1]) if keys else 1, BLOCK=_BLOCK, num_warps=8,
+        size, eps, weight_decay, l2_penalty, columns, math.gcd(columns, _BLOCK), _BLOCK, num_warps=_WARPS,
     )  # fmt: skip
     torch.autograd.graph.increment_version(weight)
 
