@@ -74,7 +74,8 @@ def _adamw_kernel(
     master *= 1 - lr * weight_decay
     master -= step_size * mean / (tl.sqrt(square) * square_correction + eps)
 
-    tl.store(gradients + offsets, tl.zeros_like(gradient), inside)
+    # Zeros, even for NaN, that wait for the gradient: a store to a line that is still being loaded halves the rate.
+    tl.store(gradients + offsets, tl.minimum(tl.abs(gradient), 0.0), inside)
     if remainders is None:
         tl.store(weights + offsets, master, inside)
     else:
