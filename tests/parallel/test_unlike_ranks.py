@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import dropless
 from dropless.models.build import build_model
-from dropless.parallel import Execution, Layout, Microbatch, ParallelModel
+from dropless.parallel import Execution, Layout, Microbatch, ParallelModel, local
 from dropless.parallel.cuda_graphs import run_passes
 from dropless.parallel.dispatch import choice
 from tests.parallel.jobs import MODELS
@@ -117,3 +117,20 @@ def check_all(settings):
 def test_ranks_that_differ_sum_the_same_layers_start_gathered_and_refuse_together(tmp_path):
     settings = {"parallelism.keep_gathered": True, "training.steps": 1, "checkpoint.enable": False}
     run_ranks(2, check_all, tiny_settings(tmp_path / "run", settings))
+
+
+def loads_where_the_first_expert_group_lends():
+    """Each group takes the dispatch that its own GPUs allow, and by default lends only under peer dispatch."""
+    if dist.get_rank() >= 2:
+        local.lending_if_possible = lambda *_: None
+    config, tokens = MODELS["mixtral"], torch.zeros(1, 8, dtype=torch.int64)
+    model = ParallelModel(config, Layout(replicate=2, shard=2, expert=2), "cpu", Execution(even_load=True))
+    model.initialize(3)
+    model.forward_backward([Microbatch(tokens, tokens)])
+    return model.rank_loads().tolist()
+
+
+def test_expert_groups_that_lend_and_others_sum_their_loads_together():
+    first, *others = run_ranks(4, loads_where_the_first_expert_group_lends)
+    config = MODELS["mixtral"]
+    assert others == [first] * 3 and first[0] == 2 * config.n_layers * 8 * config.top_k

@@ -172,8 +172,14 @@ class ParallelModel(LocalModel):
         return self._gradients.norm()
 
     def rank_loads(self) -> Tensor | None:
-        """Where experts are lent, the last step's `Lending.tally`, summed over all ranks."""
-        return None if self._lending is None else self.mesh.world.sum_(self._lending.tally.clone())
+        """Where experts may be lent, the last step's `Lending.tally`, summed over the ranks that do lend.
+
+        The settings alone say whether to sum, since expert groups whose GPUs differ may differ in their dispatch.
+        """
+        if self.layout.expert == 1 or not self.execution.lends(peer=self.execution.dispatch != "collective"):
+            return None
+        total = torch.zeros(3, dtype=torch.int64, device=self.device)
+        return self.mesh.world.sum_(total if self._lending is None else total.copy_(self._lending.tally))
 
     def update_balance(self, move_bias: bool | Tensor = True) -> dict[str, LayerBalance]:
         """Once per step: move the selection biases by the global counts, and return every layer's figures."""

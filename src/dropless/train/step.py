@@ -18,7 +18,7 @@ class StepResult(NamedTuple):
     finite: Tensor  # if not, the step changed nothing
     balance: dict[str, LayerBalance]
     figures: dict[str, Tensor]  # such as a second loss
-    rank_loads: Tensor | None  # where experts are lent: the mean, and the busiest rank's before and after
+    rank_loads: Tensor | None  # the mean, and the busiest rank's before and after lending; zeros if no rank lends
 
 
 def train_step(model: ParallelModel, optimizer: Optimizer, microbatches: Sequence[Microbatch], lr: float) -> StepResult:

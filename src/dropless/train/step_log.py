@@ -120,7 +120,7 @@ class StepLog:
         """
         by_rank = [np.reshape(load, (self._layout.expert, -1)).sum(1) for load in expert_load.values()]
         of_step = [sum(map(np.mean, by_rank)), sum(map(np.max, by_rank))]
-        mean, *busiest = of_step if rank_loads is None else rank_loads.tolist()
+        mean, *busiest = rank_loads.tolist() if rank_loads is not None and rank_loads.any() else of_step
         if not mean:
             return {}
         ratios = [float(load / mean) for load in busiest]
