@@ -167,6 +167,8 @@ def symmetric_memory(size: int, device: torch.device, group: "torch.distributed.
     os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")
     torch.cuda.empty_cache()  # This comes from the driver, which cannot have what torch has cached.
     memory = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+    # Older torch only queues the zeroing, on the default stream, where it could wipe out a faster peer's first signal.
+    torch.cuda.default_stream(device).synchronize()
     return memory, rendezvous(memory, group)
 
 
