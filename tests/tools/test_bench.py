@@ -59,4 +59,5 @@ def test_both_dispatches_agree_on_gpus():
     command = [sys.executable, "-m", "dropless", "bench", "--nproc", "2", "--small"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "all to one rank: peer in a CUDA graph" in run.stdout or "joined by NVLink" in run.stderr
+    for way in ("peer in a CUDA graph", "peer, lending, in a graph"):
+        assert f"all to one rank: {way}" in run.stdout or "joined by NVLink" in run.stderr

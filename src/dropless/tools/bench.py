@@ -138,9 +138,12 @@ def _differences(model: ModelConfig, like: Tensor, mailboxes: "Mailboxes | None"
     peers: dict[str, Callable[[], list[Tensor]]] = {}
     if mailboxes is not None:
         from dropless.parallel.dispatch.peer import PeerDispatcher  # needs Triton
+        from dropless.parallel.dispatch.spares import PeerLending
 
         peers["peer"] = functools.partial(results, PeerDispatcher(mailboxes, keep=True), own)
         peers["peer in a CUDA graph"] = _captured(peers["peer"])
+        lending = PeerDispatcher(mailboxes, True, PeerLending(mailboxes, like.device, cost=0))
+        peers["peer, lending, in a graph"] = _captured(functools.partial(results, lending, own))
 
     for routing, choices in {"even routing": even, "all to one rank": even % own.down.shape[0]}.items():
         ids.copy_(choices)
