@@ -6,7 +6,7 @@ from dropless import DroplessError
 from dropless.train.cluster import agreement, ranks
 from dropless.train.plan import planned_job
 from dropless.train.plan.choices import with_gpu_defaults
-from dropless.train.plan.fitting import check_fit
+from dropless.train.plan.fitting import advice_when_out_of_memory, check_fit
 from dropless.train.plan.gpus import GIB
 from dropless.train.plan.memory import state_bytes
 from dropless.train.plan.setup import Setup
@@ -42,6 +42,27 @@ def test_a_run_shrinks_to_its_card_or_names_the_flag_that_fits(on_a_card, caplog
     assert "may run out" not in caplog.text
     plan = run_for_json(capsys, f"plan {QWEN} --world-size 1 --gpu a100,memory=20 --json")["layouts"][0]
     assert plan["fits"] and "--optimizer.offload" in plan["flags"]
+
+
+def test_cards_without_nvlink_need_no_room_for_peer_dispatch(monkeypatch):
+    flags = "--lora.rank 16 --quantize.frozen nf4 --training.local_batch_size 1 --activation_checkpoint.mode full"
+    job = job_of(f"mixtral_8x7b --ep 4 --training.seq_len 4096 {flags}", 4)
+
+    def check_on(name):
+        monkeypatch.setattr(ranks, "cards", lambda _: [ranks.Card("node", str(n), name, 15 * GIB) for n in range(4)])
+        check_fit(job)
+
+    check_on("NVIDIA RTX A4000")
+    with pytest.raises(DroplessError, match="does not fit"):
+        check_on("NVIDIA A100")
+
+
+@pytest.mark.parametrize("lends", [True, False])
+def test_running_out_of_memory_names_lending_where_it_is_on(lends):
+    job = job_of(f"qwen3_moe_debug --ep 2 --parallelism.even_load {str(lends).lower()}", 2)
+    with pytest.raises(DroplessError, match="Out of memory") as refusal, advice_when_out_of_memory(job):
+        raise MemoryError
+    assert ("--parallelism.even_load false" in str(refusal.value)) == lends
 
 
 @pytest.mark.parametrize("frozen", ["off", "mxfp4", "float8"])

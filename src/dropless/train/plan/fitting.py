@@ -17,6 +17,7 @@ from dropless.train.plan.gpus import GIB, Gpu, smallest_gpu
 from dropless.train.plan.memory import state_bytes
 from dropless.train.plan.search import Estimate
 from dropless.train.plan.setup import Setup
+from dropless.train.plan.weights import spare_slots_bytes
 from dropless.train.settings import with_given
 from dropless.train.settings.config import Config
 
@@ -29,7 +30,7 @@ def check_fit(job: Job) -> None:
     if not cards or job.edit is not None or not (is_lora or job.config.model.from_pretrained):
         return
     gpu = smallest_gpu(cards)
-    estimate = Estimate(Setup.of(job), gpu)
+    estimate = Estimate(Setup.of(job, gpu.domain), gpu)
     if estimate.fits:
         return
     flags = flags_that_fit(job, gpu)
@@ -57,7 +58,7 @@ def flags_that_fit(job: Job, gpu: Gpu) -> list[str]:
             smaller = resolve(with_given(config, lean | offload | changes), layout.world_size)
         except DroplessError:
             continue
-        if Estimate(Setup.of(smaller), gpu).fits:
+        if Estimate(Setup.of(smaller, gpu.domain), gpu).fits:
             given = any(key in config.given for key in lean)
             return as_flags((lean if given or not changes else {}) | changes) or as_flags(offload)
     return []
@@ -90,7 +91,7 @@ def advice_when_out_of_memory(job: Job) -> Iterator[None]:
 
 def _advice(job: Job, cause: str) -> str:
     config, training = job.config, job.config.training
-    changes, state = [], state_bytes(Setup.of(job))
+    changes, state = [], state_bytes(setup := Setup.of(job))
     if (local := training.local_batch_size) > 1:
         smaller = next(size for size in range(local // 2, 0, -1) if local % size == 0)
         changes.append(
@@ -101,6 +102,8 @@ def _advice(job: Job, cause: str) -> str:
     changes.append(f"--training.loss_chunks {2 * (training.loss_chunks or 8)}")
     if config.lora.rank and not config.optimizer.offload:
         changes.append("--optimizer.offload")
+    if spare_slots_bytes(setup) and (torch.cuda.is_available() or job.execution.even_load):
+        changes.append("--parallelism.even_load false")
     if job.execution.cuda_graph and torch.cuda.is_available():
         changes.append("--compile.cuda_graph false")
     if config.validation.enable and config.validation.local_batch_size > 1:
