@@ -2,7 +2,7 @@
 
     python benchmarks/rank.py qwen3_30b_a3b --world-size 8 --optimizer.state_dtype bfloat16
     python benchmarks/rank.py qwen3_30b_a3b --world-size 8 --link 350 --kernels 30 --model.n_layers 6
-    python benchmarks/rank.py qwen3_30b_a3b --world-size 8 --link 350 --skew 2 --parallelism.even_load true
+    python benchmarks/rank.py qwen3_30b_a3b --world-size 8 --link 350 --skew 2 --parallelism.even_load false
 
 The other ranks and the links are simulated: `links.py` says how. Sequences have 4,096 tokens of the built-in text,
 with a causal mask, and a step has 64 for each rank. The layout is the one that a run would choose. Any setting of
@@ -120,7 +120,7 @@ def main(arguments: list[str]) -> None:
         "microbatch": job.config.training.local_batch_size,
         "activation_checkpoint": job.execution.checkpointing,
         "keep_gathered": job.execution.keep_gathered,
-        "even_load": job.execution.even_load,
+        "even_load": job.layout.expert > 1 and job.execution.lends(job.execution.dispatch != "collective"),
     }
     print(json.dumps(figures | how), flush=True)
 
