@@ -93,8 +93,10 @@ def _iterate(x: Tensor, scale: float) -> Tensor:
 
         gram = multiply(x, x.mT, symmetric=True)
         return multiply(multiply(gram, gram.mT, gram, _C, _B, symmetric=True), x, x, scale, _A * scale)
-    gram = x @ x.mT
-    return torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A * scale, alpha=scale)
+    x = x.float()  # with the same roundings: a CPU with no bf16 instructions multiplies that ten times as fast
+    gram = (x @ x.mT).bfloat16().float()
+    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C).bfloat16().float()
+    return torch.baddbmm(x, factor, x, beta=_A * scale, alpha=scale).bfloat16()
 
 
 def _flat(tensor: Tensor) -> Tensor:
