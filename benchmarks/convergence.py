@@ -3,7 +3,7 @@
     python benchmarks/convergence.py                     bf16, float8 and mxfp8, each with two seeds
     python benchmarks/convergence.py float8_blockwise    bf16 and this recipe
     python benchmarks/convergence.py bf16_moments        bf16, and the same with Adam's moments in bf16
-    python benchmarks/convergence.py muon@2e-3 adamw@2e-3           bf16, and these optimizers at these rates
+    python benchmarks/convergence.py muon@2e-3 --against adamw@2e-3  these optimizers at these rates
     python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
 
 The model has 104M parameters in four layers of 32 experts, and no product in it is one that `float8` spares. It reads
@@ -76,11 +76,12 @@ def read_curve(folder: Path) -> Curve:
 
 
 def gaps(curves: Curves) -> Curves:
-    """How far each loss is above bf16's with the same seed, in percent."""
+    """How far each loss is above the first run's with the same seed, in percent."""
+    first, _ = next(iter(curves))
     return {
         (recipe, seed): [
             (tokens, 100 * (loss / base - 1))
-            for (tokens, loss), (_, base) in zip(curve, curves["bf16", seed], strict=True)
+            for (tokens, loss), (_, base) in zip(curve, curves[first, seed], strict=True)
         ]
         for (recipe, seed), curve in curves.items()
     }
@@ -94,12 +95,13 @@ def draw(curves: Curves) -> str:
         f'<text x="{60 + 120 * i}" y="295" fill="{colour}" font-weight="bold">— {recipe}</text>'
         for i, (recipe, colour) in enumerate(colours.items())
     ]
+    title = f"Difference from {next(iter(colours))} with the same seed, %"
     if len(curves) > len(colours):
         legend.append('<text x="840" y="295" text-anchor="end">dashed: seed 1</text>')
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 310" font-family="sans-serif" font-size="12">'
         f'<rect width="880" height="310" fill="white"/>{panel(curves, colours, "Validation loss, nats a byte", 60)}'
-        f"{panel(gaps(curves), colours, 'Difference from bf16 with the same seed, %', 500)}{''.join(legend)}</svg>\n"
+        f"{panel(gaps(curves), colours, title, 500)}{''.join(legend)}</svg>\n"
     )
 
 
@@ -123,6 +125,7 @@ def panel(curves: Curves, colours: dict[str, str], title: str, left: int) -> str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="*", default=["float8", "mxfp8"])
+    parser.add_argument("--against", default="bf16", help="the run with which the others are compared")
     parser.add_argument("--out", type=Path, default=Path("outputs/convergence"))
     parser.add_argument("--one-seed", action="store_true", help="leave out the runs with the second seed")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
@@ -134,12 +137,12 @@ def main() -> None:
             "job.dump_folder": str(options.out / (f"{recipe}_seed_{seed}" if seed else recipe)),
         }
         for seed in range(1 if options.one_seed else 2)
-        for recipe in ["bf16", *options.recipes]
+        for recipe in [options.against, *options.recipes]
     }
     with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as processes:
         started = {name: processes.submit(run, SETTINGS | own, flags) for name, own in runs.items()}
         curves = {name: future.result() for name, future in started.items()}
-    print("| Run | Seed | Tokens | Validation loss | Against bf16 |\n|---|---|---|---|---|")
+    print(f"| Run | Seed | Tokens | Validation loss | Against {options.against} |\n|---|---|---|---|---|")
     for (recipe, seed), gap in gaps(curves).items():
         tokens, loss = curves[recipe, seed][-1]
         print(f"| {recipe} | {seed} | {tokens:,} | {loss:.4f} | {gap[-1][1]:+.2f}% |")
