@@ -37,7 +37,7 @@ from dropless.train.step import train_step
 
 SETTINGS = {"training.seq_len": 4096, "model.attention_mask": "causal", "optimizer.lr": 1e-5}
 SEQUENCES = 64
-PROFILED_MICROBATCHES = 8
+PROFILED_MICROBATCHES = 24
 DEVICE = local_device()
 
 
