@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dropless.kernels import hashing
 
-_BLOCK, _WARPS = 1024, 8  # 4 a thread: with more, the 16-bit stores take another layout and go through shared memory
+_BLOCK = 1024
 FIRST, SECOND = map(tl.constexpr, hashing.MULTIPLIERS)
 
 
@@ -62,7 +62,7 @@ def _adamw_kernel(
     gradient = tl.load(gradients + offsets, inside, other=0.0)
     mean = _load(means + offsets, inside, 0)
     square = _load(squares + offsets, inside, 0)
-    if row_keys is not None:  # before the first store, which no load may pass
+    if row_keys is not None:
         start = tl.multiple_of((first % COLUMNS).to(tl.int32), ALIGNED)
         along = start + tl.arange(0, BLOCK)  # from the start of the first element's row
         row_key = tl.load(row_keys + first // COLUMNS + along // COLUMNS, inside, other=0)
@@ -107,7 +107,7 @@ def adamw_update(
     size, columns = weight.numel(), len(keys[1]) if keys else 1
     _adamw_kernel[(triton.cdiv(size, _BLOCK),)](
         _bits(weight), remainder, gradient, _bits(mean), _bits(square), *(keys or (None, None)), steps, coefficients,
-        size, eps, weight_decay, l2_penalty, columns, math.gcd(columns, _BLOCK), _BLOCK, num_warps=_WARPS,
+        size, eps, weight_decay, l2_penalty, columns, math.gcd(columns, _BLOCK), _BLOCK, num_warps=8,
     )  # fmt: skip
     torch.autograd.graph.increment_version(weight)
 
