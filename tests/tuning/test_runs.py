@@ -78,6 +78,15 @@ def test_a_moved_base_is_taken_and_a_changed_one_refused(base, tmp_path, monkeyp
         tune(moved, tmp_path / "full", {"lora.rank": 0, "checkpoint.initial_load_path": run})
 
 
+def test_a_weight_that_was_trained_is_not_packed_from_the_base(base, tmp_path):
+    packed = {"lora.rank": 0, "quantize.frozen": "nf4", "training.freeze": ["experts"], "checkpoint.enable": True}
+    tune(base, run := tmp_path / "run", packed)
+    packed |= {"training.freeze": ["experts", "attention"], "checkpoint.allow_changes": ["model"], "training.steps": 3}
+    for folder, start in ((run, None), (tmp_path / "branch", run)):
+        with pytest.raises(DroplessError, match=r"has trained layers\.0\.attention"):
+            tune(base, folder, packed | {"checkpoint.initial_load_path": start})
+
+
 def test_what_an_edit_thaws_is_saved_and_is_no_adapter(base, tmp_path):
     def thaw(model):
         model.norm.requires_grad_(True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dropless.messages import DroplessError, listed, notice
+from dropless.models.tuning import Tuning
 from dropless.train.checkpoint.folder import checkpoints_under, refuse_torchtitan
 from dropless.train.checkpoint.manifest import TOKENIZER, Base, Manifest, read_manifest, verify_files
 from dropless.train.checkpoint.opening import Source, newest_sound
@@ -81,6 +82,7 @@ def find_source(root: Path, own: dict[int, Path], settings: Checkpoint, run: Man
         on_every_rank(lambda: verify_files(folder, manifest, names[rank() :: world_size()]))
         readers: list[BlockReader] = []  # Another run may prune the checkpoint while this one builds its model.
         on_every_rank(lambda: readers.append(BlockReader(folder, manifest, keep_open=[] if own else names)))
+        _refuse_packing(folder, readers[0], run)
         return Source(folder, manifest, readers[0], weights_only)
 
     source = newest_sound(folders, open_one)
@@ -183,6 +185,18 @@ def _refuse_another_base(folder: Path, saved: Base | None, now: Base | None) -> 
         raise DroplessError(
             f"{folder} holds only what it trained, on the weights of {was}, and those of {has} now differ from them. "
             "Put that base back, or choose another --job.dump_folder."
+        )
+
+
+def _refuse_packing(folder: Path, reader: BlockReader, run: Manifest) -> None:
+    """Packed weights come from the base, so what the checkpoint has learnt in them would be lost."""
+    now = Tuning(packed=tuple(run.model.get("tuning", {}).get("packed", ())))
+    weights = (name.removeprefix(MODEL) for name in reader.tensors if name.startswith(MODEL))
+    if trained := list(filter(now.packs, weights)):
+        reader.close()
+        raise DroplessError(
+            f"{folder} has trained {listed(trained)}, which quantize.frozen would now take from the base. To go on "
+            "from its weights, `dropless export` it, and give that as --model.from_pretrained of a new run."
         )
 
 
