@@ -85,7 +85,7 @@ def test_only_what_does_not_fit_is_recomputed(chosen, arguments, gpus, expected)
 
 
 def test_a_card_is_known_by_its_name_and_divided_between_its_ranks():
-    assert smallest_gpu(cards_of(H100) * 4).memory == 79 / 4
+    assert smallest_gpu(cards_of(H100) * 4).memory == pytest.approx(79.2 / 4)
     assert smallest_gpu(cards_of(*[H100] * 8, per_node=4)).node == 4
     names = "NVIDIA H200", "NVIDIA H100 PCIe", "NVIDIA RTX A1000"
     found = [smallest_gpu(cards_of((name, 8))) for name in names]

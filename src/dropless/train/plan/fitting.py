@@ -35,7 +35,7 @@ def check_fit(job: Job) -> None:
         return
     flags = flags_that_fit(job, gpu)
     advice = f"It would fit with {' '.join(flags)}." if flags else "`dropless plan` says how many GPUs it needs."
-    figures = f"about {estimate.needed / GIB:,.1f} GiB, and the {gpu.name} has {gpu.memory:,.0f}. {advice}"
+    figures = f"about {estimate.needed / GIB:,.1f} GiB, and the {gpu.name} has {gpu.memory:,.1f}. {advice}"
     if (estimate.memory.total if is_lora else state_bytes(estimate.setup)) > gpu.memory * GIB:
         raise DroplessError(f"This run does not fit: it needs {figures}")
     notice(f"This run may run out of memory: it needs {figures}")

@@ -51,7 +51,7 @@ def smallest_gpu(cards: Sequence[Card]) -> Gpu:
     return dataclasses.replace(
         gpu,
         name=card.name,
-        memory=card.memory // GIB / sharers[card],
+        memory=card.memory / GIB / sharers[card],
         nvlink=gpu.nvlink if kind and "pcie" not in card.name.lower() else PCIE,
         node=min(nodes.values()) if len(nodes) > 1 else max(gpu.node, len(cards)),
     )
