@@ -26,8 +26,8 @@ _A_SPEAKER = re.compile(r"""(?i)["'](role|from)["']\s*:""")
 _A_SAYING = re.compile(r"""(?i)["'](content|value|tool_calls|function_call)["']\s*:""")
 _EMPTY: tuple[Any, ...] = (None, "", [])
 _A_PAIR = (
-    "this is a preference pair. Add --training.objective dpo, or to train on 'chosen' alone, name the columns 'prompt' "
-    "and 'completion'."
+    "this is a preference pair. To train on pairs, add --training.objective dpo; to use 'chosen' alone, name the "
+    "columns 'prompt' and 'completion'."
 )
 
 Record = dict[str, Any]

@@ -33,6 +33,8 @@ def verify(
             how = f"{'' if job.execution.compile else 'not '}compiled, recomputing {job.execution.checkpointing}"
             print(f"Layout: {job.layout}; {device.type}, {precision}, {how}")
             print(describe_shrinking(asked, job), flush=True)
+            if config.training.objective == "dpo":
+                print("The layouts are compared on the next-token loss, not on DPO's.", flush=True)
         comparison = compare(job, device)
         # The others wait for the report, since a launcher ends all ranks as soon as one fails.
         on_first_rank(lambda: print(_report(comparison), flush=True))
