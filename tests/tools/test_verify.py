@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dropless import cli
+from dropless import cli, verify
 from dropless.models.sizes import count_parameters
 from dropless.parallel import ParallelModel, gradients, sequence
 from dropless.parallel.weights import Weights
@@ -68,6 +68,10 @@ def test_a_right_layout_passes_and_speaks_once(precision):
     assert (status, other) == (0, (0, ""))
     for expected in ("Layout: tensor 2, expert 2", "step 1: loss", "step 2: gradient norm", "layers.", "PASSED"):
         assert expected in printed
+
+
+def test_gemmas_unscaled_attention_passes_in_bf16():
+    assert verify(None, {"preset": "gemma4_debug", "model.n_layers": 2, "training.mixed_precision_param": "bfloat16"})
 
 
 @pytest.mark.parametrize(

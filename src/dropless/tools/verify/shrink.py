@@ -25,6 +25,8 @@ def shrink(job: Job, most_parameters: int, longest_sequence: int) -> Job:
         model = tuned(model, replace(tuning, adapted=folded(tuning.adapted, ())))
     while count_parameters(model) > most_parameters and (narrower := _narrower(model, layout)):
         model = narrower
+    # With random weights a larger scale makes attention nearly one-hot, which magnifies every rounding.
+    model = replace(model, attention_scale=min(model.attention_scale, model.qk_dim**-0.5))
 
     length = _at_most(longest_sequence, training.seq_len, 1, math.lcm(2, layout.tensor) * layout.context)
     if length < training.seq_len:  # Let chunks, windows and spans still end inside a sequence, if they did.
