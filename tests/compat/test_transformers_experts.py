@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, quantize_
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import dropless.compat.transformers
@@ -201,6 +200,8 @@ def test_quantised_experts_are_refused_whenever_they_became_so(name, kind):
     model = build("mixtral", "dropless")
     experts = experts_of(model)
     if kind == "torchao":
+        from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, quantize_  # The GPU test runs without it.
+
         quantize_(experts, FqnToConfig({name: Int8WeightOnlyConfig(version=2)}), filter_fn=None)
     else:
         setattr(experts, name, torch.nn.Parameter(getattr(experts, name).to(kind), requires_grad=False))

@@ -49,7 +49,7 @@ def verify_each(variants):
     "variants",
     [
         [{"compile.enable": True}],
-        [{"compile.enable": True, "parallelism.keep_gathered": False} | BY_OPERATOR],
+        [LEND | {"compile.enable": True, "parallelism.keep_gathered": False} | BY_OPERATOR],  # a run's usual choice
         [{"quantize.recipe": "float8"}, {"activation_checkpoint.mode": "full", "parallelism.keep_gathered": False}],
         [LEND | {"compile.enable": True}, LEND | {"quantize.recipe": "float8_blockwise"}, LEND | COLLECTIVE],
     ],
