@@ -31,13 +31,16 @@ def test_each_live_row_gets_its_tokens_scales(shape):
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu) if GPU else "cpu"])
 @pytest.mark.parametrize(("height", "transposed"), [(5, False), (200, True), (300, False), (400, True)])
 def test_batched_products_are_torchs(height, transposed, device):
-    multiply = pytest.importorskip("dropless.kernels.triton.batched").multiply
+    batched = pytest.importorskip("dropless.kernels.triton.batched")
+    multiply = batched.multiply
     x = torch.randint(-3, 4, (2, height, 136), device=device).half()  # whose sums are exact
     x = x.mT.contiguous().mT if transposed else x
     gram = multiply(x, x.mT, symmetric=True)
     assert gram.equal((x.float() @ x.float().mT).half())
     assert multiply(x, x.mT, gram, 2, -1, symmetric=True).equal(gram)
     assert multiply(gram, x, x, 0.5, 2).equal((0.5 * gram.float() @ x.float() + 2 * x).half())
+    divisors = x.new_tensor([3, 0.7]).view(2, 1, 1)
+    assert batched.divide_(x.clone(), divisors).equal(x / divisors)
 
 
 @pytest.mark.gpu

@@ -81,18 +81,26 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """[n, rows, columns] in bf16, which it overwrites. The results have the RMS of AdamW's updates, about 0.2."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7))
+    divide: Callable[[Tensor, Tensor], Tensor] = Tensor.div_
+    iterate = _iterate
+    if x.is_cuda and backend_name(x) != "reference":
+        from dropless.kernels.triton.batched import divide_
+
+        divide, iterate = divide_, _iterate_in_triton
+    x = divide(x, torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7))
     for scale in [1.0] * (_ITERATIONS - 1) + [0.2 * math.sqrt(x.shape[2])]:
-        x = _iterate(x, scale)
+        x = iterate(x, scale)
     return x.mT if tall else x
 
 
-def _iterate(x: Tensor, scale: float) -> Tensor:
-    if x.is_cuda and backend_name(x) != "reference":
-        from dropless.kernels.triton.batched import multiply
+def _iterate_in_triton(x: Tensor, scale: float) -> Tensor:
+    from dropless.kernels.triton.batched import multiply
 
-        gram = multiply(x, x.mT, symmetric=True)
-        return multiply(multiply(gram, gram.mT, gram, _C, _B, symmetric=True), x, x, scale, _A * scale)
+    gram = multiply(x, x.mT, symmetric=True)
+    return multiply(multiply(gram, gram.mT, gram, _C, _B, symmetric=True), x, x, scale, _A * scale)
+
+
+def _iterate(x: Tensor, scale: float) -> Tensor:
     x = x.float()  # with the same roundings: a CPU with no bf16 instructions multiplies that ten times as fast
     gram = (x @ x.mT).bfloat16().float()
     factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C).bfloat16().float()

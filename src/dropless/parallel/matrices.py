@@ -75,17 +75,17 @@ class Round:
 
     def _move(self, sources: dict[int, list[Tensor]], targets: dict[int, list[Tensor]], like: Tensor) -> None:
         for source, target in zip(sources.pop(self._stage.rank, ()), targets.pop(self._stage.rank, ()), strict=True):
-            target.copy_(source)
+            _copy(target, source)
         if not self._travels:
             return
         peers = range(self._stage.size)
         out, back = ([sum(map(Tensor.numel, side.get(peer, ()))) for peer in peers] for side in (sources, targets))
         sent, received = like.new_empty(sum(out)), like.new_empty(sum(back))
         for view, place in _places(sources, sent):
-            place.copy_(view)
+            _copy(place, view)
         dist.all_to_all_single(received, sent, back, out, group=self._stage.group)
         for view, place in _places(targets, received):
-            view.copy_(place)
+            _copy(view, place)
 
 
 def plan_rounds(model: LocalModel, names: Sequence[str]) -> list[Round]:
@@ -153,6 +153,14 @@ def _shifted(box: Box, offsets: Sequence[int]) -> Box:
 
 def _views(tensors: Mapping, parts: dict[int, list[_Part]]) -> dict[int, list[Tensor]]:
     return {peer: [tensors[part.tensor][part.box] for part in parts[peer]] for peer in sorted(parts)}
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """In words of 8 bytes where the rows allow, since torch copies a strided tensor one element at a time."""
+    counts = [n for side in (target, source) for n in (side.storage_offset(), side.shape[-1], *side.stride()[:-1])]
+    if target.stride(-1) == source.stride(-1) == 1 and math.gcd(*counts) * source.itemsize % 8 == 0:
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)
 
 
 def _places(views: dict[int, list[Tensor]], buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

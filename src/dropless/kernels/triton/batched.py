@@ -1,6 +1,7 @@
-"""The batched products of Muon's iteration.
+"""The batched arithmetic of Muon's iteration.
 
-cuBLAS, as torch calls it, first copies the addend to the result, and computes both halves of a symmetric one.
+cuBLAS, as torch calls it, first copies the addend to the result, and computes both halves of a symmetric one. torch
+divides by a broadcast number one element at a time.
 """
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from dropless.kernels.triton.sizes import ceil_div
 
 _BLOCK, _STEP, _STAGES = 128, 64, 3  # which fit in 99 KB of shared memory
+_SPAN = 4096  # elements that one program divides
 
 
 @triton.jit
@@ -46,6 +48,22 @@ def _multiply(
     tl.store(out + start + place, result, inside)
     if SYMMETRIC and top != side:
         tl.store(out + start + row * OUT_ACROSS + column * OUT_DOWN, result, inside)
+
+
+@triton.jit
+def _divide(matrices: tl.tensor, divisors: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> None:
+    spans: tl.constexpr = (SIZE + SPAN - 1) // SPAN
+    matrix, place = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
+    matrices += matrix * SIZE + place
+    quotient = tl.div_rn(tl.load(matrices, place < SIZE).to(tl.float32), tl.load(divisors + matrix).to(tl.float32))
+    tl.store(matrices, quotient.to(matrices.dtype.element_ty), place < SIZE)
+
+
+def divide_(matrices: Tensor, divisors: Tensor) -> Tensor:
+    """Each by its own number. They are contiguous, or so once transposed."""
+    size = matrices.shape[1] * matrices.shape[2]
+    _divide[(len(matrices) * ceil_div(size, _SPAN),)](matrices, divisors, size, _SPAN, num_warps=8)
+    return matrices
 
 
 def multiply(
