@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -68,9 +69,16 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def record_memory_history() -> None:
-    """Start to note where each GPU allocation is made."""
-    torch.cuda.memory._record_memory_history(max_entries=100_000)
+@contextlib.contextmanager
+def record_memory_history() -> Iterator[None]:
+    """Note where each GPU allocation is made. To note where it is freed would wipe an exception that is on its way,
+    such as the one that ends a recomputation.
+    """
+    torch.cuda.memory._record_memory_history(context="alloc", max_entries=100_000)
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)
 
 
 def dump_memory_snapshot(path: str) -> None:

@@ -1,6 +1,7 @@
 import io
 import itertools
 import json
+import pickle
 import sys
 import tempfile
 
@@ -270,6 +271,15 @@ def test_a_terminal_gets_a_progress_bar_and_no_control_characters_from_text(tmp_
     train_tiny(tmp_path / "[red]name\x1b]0;title\x07")
     assert "4/4" in terminal.getvalue().split("step 4/4")[1]
     assert "[red]name?]0;title?" in terminal.getvalue()
+
+
+@pytest.mark.gpu
+def test_memory_is_recorded_through_recomputation_and_for_that_run_alone(tmp_path):
+    settings = {"profiling.enable_memory_snapshot": True, "profiling.profile_freq": 4}
+    train_tiny(tmp_path, settings | {"activation_checkpoint.mode": "full", "compile.enable": False})
+    snapshot = pickle.loads((tmp_path / "memory_snapshot/iteration_4/rank0_memory_snapshot.pickle").read_bytes())
+    assert any(event["frames"] for event in snapshot["device_traces"][0])
+    assert not torch._C._cuda_isHistoryEnabled()
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ class Profiling:
         settings, on_gpu = trainer.job.config.profiling, trainer.engine.device.type == "cuda"
         self._snapshots = settings.enable_memory_snapshot and on_gpu
         if self._snapshots:
-            torch_private.record_memory_history()
+            trainer.held.enter_context(torch_private.record_memory_history())
         elif settings.enable_memory_snapshot:
             notice("profiling.enable_memory_snapshot records GPU memory, and this run is on a CPU: none is written.")
         if settings.enable_profiling:
