@@ -109,6 +109,12 @@ def test_the_output_and_every_gradient_match_the_definition(place, case):
 def test_a_spare_strip_of_the_weight_gradient_sums_the_bias_gradient(place, sizes, monkeypatch):
     monkeypatch.delattr("dropless.kernels.hopper.products.gate_up_bias_gradient")
     check(place, sizes, "biases")
+    inputs, dy, names, _ = with_addends(place, sizes, bias="1")
+    *_, expected = output_and_gradients(ours, inputs, dy, names=names)
+    sums = tuple(torch.zeros_like(weight, dtype=torch.float32) for weight in inputs[1:3])
+    x, bias = inputs[0].requires_grad_(), inputs[5].requires_grad_()
+    y = ours(*inputs, names=names, gradient_sums=sums)
+    assert torch.autograd.grad(y, [x, bias], dy)[1].equal(expected) and sums[0].any()  # the idle expert's zeros too
 
 
 @on_every_backend

@@ -72,6 +72,15 @@ def test_one_expert_takes_every_token_of_many(place, results):
     assert_close(results(inputs, dy), expected_results(inputs, dy), place.dtype)
 
 
+@pytest.mark.parametrize(
+    "loads", [(600, 0, 3, 900, 511), (0, 5, 700, 0, 64), (512, 700, 1, 600, 513), (0, 0, 0, 0, 9), (900, 0, 800, 0, 0)]
+)
+def test_light_heavy_and_idle_experts_are_each_added_once(place, loads):
+    inputs, dy = make_case(place, sum(loads), 520, 712, 5, 1)
+    inputs[3] = torch.repeat_interleave(torch.tensor(loads, device="cuda"))[:, None]
+    assert_close(added_to_sums(inputs, dy), expected_results(inputs, dy), place.dtype)
+
+
 def test_a_new_token_count_compiles_nothing(place, monkeypatch):
     output_and_gradients(apply_experts, *make_case(place, 6000, 1024, 384, 40, 8))
     compiled = []

@@ -124,11 +124,30 @@ struct RaggedDepth {
     }
   };
 
-  // The busiest experts come first, so that the last tiles are the shortest.
+  // The busiest experts come first, so that the last tiles are the shortest. But adding a tile of fewer than
+  // LIGHT_ROWS to an fp32 sum takes longer than multiplying it, so such tiles alternate with the longest, and an
+  // expert with no rows is left out.
   struct Order {
-    const int total = EXPERTS * TALL * ACROSS;
-    INLINE Order(const Arguments&) {}
+    static constexpr int LIGHT_ROWS = 512;
+    int total = EXPERTS * TALL * ACROSS, pairs = 0;
+
+    INLINE Order(const Arguments& args) {
+      if (!ADD_TO_OUT) return;
+      int used = 0, heavy = 0;
+      for (int i = lane_index(); i < EXPERTS; i += 32) {
+        const int expert = __ldg(args.busiest + i);
+        const int rows = __ldg(args.offsets + expert + 1) - __ldg(args.offsets + expert);
+        if (rows > 0 || SUMS_ROWS) used = i + 1;
+        heavy += rows >= LIGHT_ROWS;
+      }
+      used = __reduce_max_sync(~0u, used);
+      heavy = __reduce_add_sync(~0u, heavy);
+      total = used * TALL * ACROSS;
+      pairs = min(heavy, used - heavy) * TALL * ACROSS;
+    }
+
     INLINE Tile find(const Arguments& args, int number) {
+      number = number >= 2 * pairs ? number - pairs : number % 2 ? total - 1 - number / 2 : number / 2;
       const int expert = __ldg(args.busiest + number / (TALL * ACROSS)), first_row = __ldg(args.offsets + expert);
       return {expert, first_row, __ldg(args.offsets + expert + 1) - first_row, number % (TALL * ACROSS)};
     }
