@@ -11,16 +11,30 @@ from torch import Tensor
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # `tl.exp` spends three more instructions on subnormal results
+
+
+@triton.jit
+def _block(BLOCK: tl.constexpr) -> tl.tensor:
+    """A block's columns as [threads, 4 loads, 8 elements]."""
+    thread, load = tl.arange(0, BLOCK // 32)[:, None, None], tl.arange(0, 4)[None, :, None]
+    return load * (BLOCK // 4) + thread * 8 + tl.arange(0, 8)[None, None, :]
+
+
+@triton.jit
 def _row_log_sum_exp(row: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    largest = tl.full((), -1e30, tl.float32)  # finite, so that a block of -inf adds 0 and not NaN
-    total = tl.zeros((), tl.float32)
+    """Each thread keeps its own maximum and sum, so that no barrier in the loop holds up the loads."""
+    largest = tl.full((BLOCK // 32,), -1e30, tl.float32)  # finite, so that a block of -inf adds 0 and not NaN
+    total = tl.zeros((BLOCK // 32,), tl.float32)
     for start in range(0, columns, BLOCK):
-        column = start + tl.arange(0, BLOCK)
+        column = start + _block(BLOCK)
         logits = tl.load(row + column, column < columns, other=float("-inf")).to(tl.float32)
-        new_largest = tl.maximum(largest, tl.max(logits))
-        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
+        new_largest = tl.maximum(largest, tl.max(tl.max(logits, 2), 1))
+        total = total * _exp(largest - new_largest) + tl.sum(tl.sum(_exp(logits - new_largest[:, None, None]), 2), 1)
         largest = new_largest
-    return largest + tl.log(total)
+    top = tl.max(largest)
+    return top + tl.log(tl.sum(total * _exp(largest - top)))
 
 
 @triton.jit
@@ -48,17 +62,19 @@ def cross_entropy_kernel(
         scale = tl.where(label >= 0, tl.load(scale_ptr), 0.0)
         blocks = tl.cdiv(columns, BLOCK)
         for block in range(blocks):
-            column = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
-            logits = tl.load(row + column, column < columns, other=0.0).to(tl.float32)
-            gradient = (tl.exp(logits - lse) - tl.where(column == target, 1.0, 0.0)) * scale
-            tl.store(row + column, gradient.to(logits_ptr.dtype.element_ty), column < columns)
+            column = (blocks - 1 - block) * BLOCK + _block(BLOCK)
+            logits = tl.load(row + column, column < columns, other=0.0, eviction_policy="evict_first")
+            gradient = _exp(logits.to(tl.float32) - lse) * scale
+            tl.store(row + column, gradient.to(logits.dtype), column < columns, eviction_policy="evict_first")
+        tl.debug_barrier()  # the target's own store comes last
+        tl.store(row + target, ((_exp(target_logit - lse) - 1) * scale).to(logits_ptr.dtype.element_ty), here)
 
 
 def tile(columns: int) -> dict[str, int]:
     # Many warps to a row keep few rows in flight, so that the second pass finds them in the cache.
-    block = min(max(triton.next_power_of_2(columns), 128), 32768)
     most_warps = 16 if torch.version.hip else 32  # A program has up to 1,024 threads, and AMD's warps have up to 64.
-    return {"BLOCK": block, "num_warps": min(max(block // 512, 1), most_warps)}
+    warps = min(max(triton.next_power_of_2(columns) // 4096, 1), most_warps)
+    return {"BLOCK": 1024 * warps, "num_warps": warps}
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
