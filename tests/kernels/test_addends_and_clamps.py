@@ -112,7 +112,7 @@ def test_a_spare_strip_of_the_weight_gradient_sums_the_bias_gradient(place, size
     inputs, dy, names, _ = with_addends(place, sizes, bias="1")
     *_, expected = output_and_gradients(ours, inputs, dy, names=names)
     sums = tuple(torch.zeros_like(weight, dtype=torch.float32) for weight in inputs[1:3])
-    x, bias = inputs[0].requires_grad_(), inputs[5].requires_grad_()
+    x, _, bias = (inputs[at].requires_grad_() for at in (0, 1, 5))
     y = ours(*inputs, names=names, gradient_sums=sums)
     assert torch.autograd.grad(y, [x, bias], dy)[1].equal(expected) and sums[0].any()  # the idle expert's zeros too
 
