@@ -19,14 +19,10 @@ def rope_tables(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotate the front of x [B, S, H, d] in fp32. The result is always in halves: a dot product cannot tell."""
-    half = cos.shape[-1]
-    # One split and one cat, whose gradients are each other. A slice's would be a padded copy of x.
-    widths = [2 * half] if interleaved else [half, half]
-    parts = x.split(widths + [x.shape[-1] - 2 * half] * (x.shape[-1] > 2 * half), -1)
-    halves = parts[0].unflatten(-1, (-1, 2)).unbind(-1) if interleaved else parts[:2]
-    first, second = (part.float() for part in halves)
-    turned = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
-    return torch.cat([*turned, *parts[len(widths) :]], -1)
+    if (width := 2 * cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], cos, sin, interleaved), x[..., width:]], -1)
+    first, second = x.float().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.float().chunk(2, -1)
+    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], -1)
 
 
 def softmax_scale(config: ModelConfig) -> float:
