@@ -3,7 +3,7 @@ import torch
 
 from dropless import apply_experts
 from dropless.kernels import reference
-from dropless.kernels.sums import add_into
+from dropless.kernels.sums import add_into, add_rows_into
 from tests.kernels.oracle import GPU, HOPPER, make_case
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -18,6 +18,20 @@ def test_a_gradient_is_added_to_its_sum_and_to_nothing_else(step, monkeypatch):
     expected[part] += gradient
     add_into(space[part], gradient)
     assert space.equal(expected)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize(("width", "skipped"), [(5, None), (520, 0), (64, 3)])
+def test_each_row_is_added_to_the_row_that_it_was_looked_up_in(backend, width, skipped, monkeypatch):
+    monkeypatch.setenv("DROPLESS_BACKEND", backend)
+    rows = torch.tensor([3] * 35 + [0, 0, 1, 6], device=DEVICE)[torch.randperm(39)]
+    gradient = torch.randint(-9, 10, (width, 39), device=DEVICE).half().T  # whose sums are exact
+    total = torch.ones(8, width, device=DEVICE)
+    expected = total.index_add(0, rows, gradient.float())
+    if skipped is not None:
+        expected[skipped] = 1
+    add_rows_into(total, rows, gradient, skipped)
+    assert total.equal(expected)
 
 
 @pytest.mark.parametrize("shape", [(300, 1), (300, 5), (1, 1)])

@@ -1,5 +1,6 @@
 """Add a gradient to its fp32 sum."""
 
+import torch
 from torch import Tensor
 
 from dropless.kernels.backend import backend_name
@@ -19,3 +20,19 @@ def add_into(total: Tensor, gradient: Tensor) -> None:
         from dropless.kernels.triton import sums
 
         sums.add_into(total, gradient)
+
+
+@on_its_device
+def add_rows_into(total: Tensor, rows: Tensor, gradient: Tensor, skipped: int | None) -> None:
+    """`total[rows[i]] += gradient[i]` unless that row is `skipped`, in the same order in every run."""
+    if len(rows) and untraced(total) and untraced(gradient) and backend_name(total) != "reference":
+        from dropless.kernels.triton import sums
+
+        sums.add_rows_into(total, rows, gradient.contiguous(), skipped)
+        return
+    gradient = gradient.float() if skipped is None else gradient.float().where((rows != skipped)[:, None], 0)
+    # A row's whole gradient lands on its first place in `ordered` and its other places get zeros, so the order of the
+    # atomic additions below cannot change a bit.
+    ordered = rows.sort().values
+    places = torch.searchsorted(ordered, rows)
+    total.index_add_(0, ordered, torch.ops.aten.embedding_dense_backward(gradient, places, len(places), -1, False))

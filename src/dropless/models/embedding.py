@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dropless.kernels.sums import add_rows_into
 from dropless.params import Normal, Split, declare
 from dropless.ranks import ALONE
 
@@ -44,12 +45,5 @@ class _LookUpAndSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        grad = grad.flatten(0, -2).float()
-        if ctx.padding_row is not None:
-            grad = grad.where((ctx.rows != ctx.padding_row)[:, None], 0)
-        # A row's whole gradient lands on its first place in `ordered` and its other places get zeros, so the order
-        # of the atomic additions below cannot change a bit.
-        ordered = ctx.rows.sort().values
-        places = torch.searchsorted(ordered, ctx.rows)
-        ctx.total.index_add_(0, ordered, torch.ops.aten.embedding_dense_backward(grad, places, len(places), -1, False))
+        add_rows_into(ctx.total, ctx.rows, grad.flatten(0, -2), ctx.padding_row)
         return None, None, None, None
