@@ -17,6 +17,7 @@ from dropless.parallel.shards import Shard
 from dropless.parallel.weights import Weights
 
 _SMALL = 2**20  # elements; smaller tensors share one collective
+_LARGE = 2**27  # elements; such a tensor's norm is a fifth quicker alone than in a list
 
 
 class Gradients:
@@ -81,7 +82,8 @@ class Gradients:
         if self._device.type == "cpu":  # Its norm loses digits on long tensors, and its sum does not.
             square = sum((gradient.square().sum() for gradient in self._counted), square)
         elif self._counted:
-            square = torch.nn.utils.get_total_norm(self._counted).square()
+            parts = [torch.linalg.vector_norm(part) if part.numel() >= _LARGE else part for part in self._counted]
+            square = torch.nn.utils.get_total_norm(parts).square()
         return self._mesh.world.sum_(square).sqrt()
 
 
