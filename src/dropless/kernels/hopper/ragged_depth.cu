@@ -147,7 +147,7 @@ struct RaggedDepth {
     }
 
     INLINE Tile find(const Arguments& args, int number) {
-      number = number >= 2 * pairs ? number - pairs : number % 2 ? total - 1 - number / 2 : number / 2;
+      if (ADD_TO_OUT) number = number >= 2 * pairs ? number - pairs : number % 2 ? total - 1 - number / 2 : number / 2;
       const int expert = __ldg(args.busiest + number / (TALL * ACROSS)), first_row = __ldg(args.offsets + expert);
       return {expert, first_row, __ldg(args.offsets + expert + 1) - first_row, number % (TALL * ACROSS)};
     }
