@@ -21,13 +21,18 @@ CLAMPED = Form("silu", True, False, False, 7.0, 7.0, 1.702, 1.0)
 SMALL = variants.ragged_rows("multiply_rows", False, 2, 64, 64, False, None)
 
 
+def case(variant, sampled):
+    return pytest.param(variant, marks=() if sampled else pytest.mark.exhaustive)
+
+
 def crossed_epilogues():
-    """All switches crossed. `make test` takes each set of three in all its values, and all of SwiGLU's variants."""
+    """All switches crossed. `make test` takes each pair in all its values, and SwiGLU's usual variants."""
     for number, back, gated, before, float16, across in itertools.product(range(4), *[BOTH] * 5):
         form, name = Form(ACTIVATIONS[number], gated, before), "project_back" if back else "project_up"
         sampled = float16 == back ^ gated ^ (number % 2) and across == back ^ before ^ (number // 2)
-        marks = () if sampled or (form.activation == "silu" and gated) else pytest.mark.exhaustive
-        yield pytest.param(variants.ragged_rows(name, float16, 64, 2048, 1024, across, form), marks=marks)
+        sampled &= before == gated ^ (number % 2)
+        usual = form == Form("silu", True, False) and not float16
+        yield case(variants.ragged_rows(name, float16, 64, 2048, 1024, across, form), sampled or usual)
 
 
 def every_variant():
@@ -36,7 +41,8 @@ def every_variant():
     for float16, across in itertools.product(BOTH, BOTH):
         yield variants.ragged_rows("multiply_rows", float16, 64, 2048, 1024, across, None)
         for add, choices in itertools.product(BOTH, [0, 8]):
-            yield variants.ragged_depth(float16, 64, 2048, 1024, across, add, choices)
+            sampled = float16 == across ^ add ^ bool(choices)
+            yield case(variants.ragged_depth(float16, 64, 2048, 1024, across, add, choices), sampled)
     for dim, width, top_k, before in [(2048, 1408, 6, 0), (520, 328, 1, 1), (72, 24, 3, 0), (2880, 720, 5, 0)]:
         form = Form("silu", True, bool(before))
         yield variants.ragged_rows("project_up", False, 5, dim, width, False, form)
