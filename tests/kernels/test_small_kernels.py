@@ -21,12 +21,12 @@ def test_a_gradient_is_added_to_its_sum_and_to_nothing_else(step, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-@pytest.mark.parametrize(("width", "skipped"), [(5, None), (520, 0), (64, 3)])
+@pytest.mark.parametrize(("width", "skipped"), [(5, None), (7, None), (520, 0), (64, 3)])
 def test_each_row_is_added_to_the_row_that_it_was_looked_up_in(backend, width, skipped, monkeypatch):
     monkeypatch.setenv("DROPLESS_BACKEND", backend)
     rows = torch.tensor([3] * 35 + [0, 0, 1, 6], device=DEVICE)[torch.randperm(39)]
     gradient = torch.randint(-9, 10, (width, 39), device=DEVICE).half().T  # whose sums are exact
-    total = torch.ones(8, width, device=DEVICE)
+    total = torch.ones(8, width, device=DEVICE) if width != 7 else torch.ones(width, 8, device=DEVICE).T
     expected = total.index_add(0, rows, gradient.float())
     if skipped is not None:
         expected[skipped] = 1

@@ -25,7 +25,8 @@ def add_into(total: Tensor, gradient: Tensor) -> None:
 @on_its_device
 def add_rows_into(total: Tensor, rows: Tensor, gradient: Tensor, skipped: int | None) -> None:
     """`total[rows[i]] += gradient[i]` unless that row is `skipped`, in the same order in every run."""
-    if len(rows) and untraced(total) and untraced(gradient) and backend_name(total) != "reference":
+    dense = total.is_contiguous() and untraced(total) and untraced(gradient)
+    if len(rows) and dense and backend_name(total) != "reference":
         from dropless.kernels.triton import sums
 
         sums.add_rows_into(total, rows, gradient.contiguous(), skipped)

@@ -125,8 +125,8 @@ struct RaggedDepth {
   };
 
   // The busiest experts come first, so that the last tiles are the shortest. But adding a tile of fewer than
-  // LIGHT_ROWS to an fp32 sum takes longer than multiplying it, so such tiles alternate with the longest, and an
-  // expert with no rows is left out.
+  // LIGHT_ROWS to an fp32 sum takes longer than multiplying it, so such tiles alternate with the longest, and
+  // experts after the last that has rows are left out, unless their zero row sums must be written.
   struct Order {
     static constexpr int LIGHT_ROWS = 512;
     int total = EXPERTS * TALL * ACROSS, pairs = 0;

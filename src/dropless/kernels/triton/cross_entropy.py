@@ -17,14 +17,14 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block(BLOCK: tl.constexpr) -> tl.tensor:
-    """A block's columns as [threads, 4 loads, 8 elements]."""
-    thread, load = tl.arange(0, BLOCK // 32)[:, None, None], tl.arange(0, 4)[None, :, None]
-    return load * (BLOCK // 4) + thread * 8 + tl.arange(0, 8)[None, None, :]
+    """A block's columns as [groups, 4, 8], with a group of 32 for each thread."""
+    group, load = tl.arange(0, BLOCK // 32)[:, None, None], tl.arange(0, 4)[None, :, None]
+    return load * (BLOCK // 4) + group * 8 + tl.arange(0, 8)[None, None, :]
 
 
 @triton.jit
 def _row_log_sum_exp(row: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Each thread keeps its own maximum and sum, so that no barrier in the loop holds up the loads."""
+    """Each group has its own maximum and sum, which stay within a warp, so that the loop needs no barrier."""
     largest = tl.full((BLOCK // 32,), -1e30, tl.float32)  # finite, so that a block of -inf adds 0 and not NaN
     total = tl.zeros((BLOCK // 32,), tl.float32)
     for start in range(0, columns, BLOCK):
@@ -73,6 +73,8 @@ def cross_entropy_kernel(
 def tile(columns: int) -> dict[str, int]:
     # Many warps to a row keep few rows in flight, so that the second pass finds them in the cache.
     most_warps = 16 if torch.version.hip else 32  # A program has up to 1,024 threads, and AMD's warps have up to 64.
+    if columns % 16:  # Rows are then read an element at a time, which takes more registers than 32 warps have.
+        most_warps = 16
     warps = min(max(triton.next_power_of_2(columns) // 4096, 1), most_warps)
     return {"BLOCK": 1024 * warps, "num_warps": warps}
 
