@@ -27,6 +27,8 @@ def shrink(job: Job, most_parameters: int, longest_sequence: int) -> Job:
         model = narrower
     # With random weights a larger scale makes attention nearly one-hot, which magnifies every rounding.
     model = replace(model, attention_scale=min(model.attention_scale, model.qk_dim**-0.5))
+    if job.config.quantize.recipe is not None:
+        model = _with_small_branches(model)
 
     length = _at_most(longest_sequence, training.seq_len, 1, math.lcm(2, layout.tensor) * layout.context)
     if length < training.seq_len:  # Let chunks, windows and spans still end inside a sequence, if they did.
@@ -65,6 +67,17 @@ def describe_shrinking(asked: Job, job: Job) -> str:
         f"Model: {count_parameters(job.model):,} random parameters{shrunk}\n"
         f"Batch: {training.global_batch_size} sequences of {training.seq_len} random tokens"
     )
+
+
+def _with_small_branches(model: ModelConfig) -> ModelConfig:
+    """Let the embedding outweigh what the blocks add to it, as it does at the start in most models.
+
+    Otherwise each block reads mostly the rounded products of those before it, and their errors pile up past what 8 bits
+    are allowed. A tied embedding starts small, and a norm after a branch brings it to size 1 however small it was.
+    """
+    embedding = model.embedding_scale * (model.dim**-0.5 if model.tie_embeddings else 1)
+    limit = min(embedding, 1) / (1 if model.norm_place == "before" else 16)
+    return replace(model, residual_scale=min(model.residual_scale, limit))
 
 
 def _fewest_layers(model: ModelConfig, layout: Layout) -> tuple[ModelConfig, Layout]:
