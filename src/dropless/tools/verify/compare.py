@@ -6,6 +6,7 @@ optimizer wrote is what gets computed with, and whether anything was left over f
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -29,6 +30,7 @@ from dropless.train.step import StepResult, train_step
 STEPS = 2
 _REPLAYS = 4  # enough for replicas to use a graph too
 _LEARNING_RATE = 1e-3
+_EIGHT_BIT_LEARNING_RATE = 2e-3  # a whole step of e4m3 for a weight of 0.02, so that a stale cast shows
 
 
 class Tolerances(NamedTuple):
@@ -42,6 +44,10 @@ class Tolerances(NamedTuple):
 # A lost or doubled reduction makes an error of 0.5 or more.
 TOLERANCES = {"float32": Tolerances(1e-4, 1e-4, 2e-3), "bfloat16": Tolerances(5e-2, 5e-3, 5e-2)}
 EIGHT_BIT_TOLERANCES = Tolerances(0.25, 1e-2, 0.15)  # rounding to 8 bits alone moves gradients by about 0.1
+# Rounding is nearly orthogonal to a gradient that has many values and sums many tokens, and so moves its norm by only
+# 0.01 or 0.02. A wrong scale moves the norm by all of its error.
+_NORM_TOLERANCE, _MANY_VALUES, _MANY_TOKENS = 5e-2, 10_000, 64
+_FEW_VALUES = 32
 
 
 class Difference(NamedTuple):
@@ -84,9 +90,9 @@ class _WatchedOptimizer:
 
 def compare(job: Job, device: torch.device) -> Comparison:
     """Call on every rank; all get the same result."""
-    allowed = TOLERANCES[str(job.execution.dtype).removeprefix("torch.")]
-    if job.config.quantize.recipe is not None:
-        allowed = EIGHT_BIT_TOLERANCES
+    allowed, rate = TOLERANCES[str(job.execution.dtype).removeprefix("torch.")], _LEARNING_RATE
+    if in_8_bits := job.config.quantize.recipe is not None:
+        allowed, rate = EIGHT_BIT_TOLERANCES, _EIGHT_BIT_LEARNING_RATE
     # A batch this small would never pay for a loan of experts.
     model = build_model(replace(job, execution=replace(job.execution, loan_cost=0)), device)
     graphs, model.graphs = model.graphs, None  # They would not run the hooks that impose the reference's routing.
@@ -96,6 +102,7 @@ def compare(job: Job, device: torch.device) -> Comparison:
     size = job.config.training.local_batch_size
     starts = range(0, job.microbatches * size, size)
     sequences = [range(first := model.data_rank * starts.stop + start, first + size) for start in starts]
+    large = {name for name, param in model.params.items() if param.size >= _MANY_VALUES}
 
     totals, tensors = [], []
     for step in range(1, STEPS + 1):
@@ -110,9 +117,13 @@ def compare(job: Job, device: torch.device) -> Comparison:
             total, count = model.evaluate(microbatches)
             figures.append(_relative("validation loss", float(total / count), expected.loss, allowed.loss))
         replay.expect(expected.choices, sequences)
-        figures += _figures(train_step(model, optimizer, microbatches, _LEARNING_RATE), expected, allowed)
+        figures += _figures(train_step(model, optimizer, microbatches, rate), expected, allowed)
+        norm = expected.gradient_norm
+        found = _tensor_differences(model, optimizer.gradients, reference, norm, allowed.gradient, pool=in_8_bits)
+        norms = [_of_norm(row, norm) for row in found if row.name in large]
+        if in_8_bits and norms and batch.tokens.numel() >= _MANY_TOKENS:
+            figures.append(_worst(norms))
         totals += _of_step(step, figures)
-        found = _tensor_differences(model, optimizer.gradients, reference, expected.gradient_norm, allowed.gradient)
         tensors += _of_step(step, found)
 
     overruled, choices = model.mesh.world.sum_(replay.tally).tolist()
@@ -208,15 +219,30 @@ def _relative(name: str, value: float, expected: float, tolerance: float) -> Dif
     return Difference(name, value, expected, abs(value - expected) / _scale(abs(expected)), tolerance)
 
 
+def _of_norm(row: Difference, whole: float) -> Difference:
+    error = abs(row.value - row.expected) / _scale(row.expected, _scale(whole))
+    return Difference(f"norm of {row.name}", row.value, row.expected, error, _NORM_TOLERANCE)
+
+
 def _tensor_differences(
-    model: ParallelModel, gradients: dict[str, Tensor], reference: Reference | None, norm: float, tolerance: float
+    model: ParallelModel,
+    gradients: dict[str, Tensor],
+    reference: Reference | None,
+    norm: float,
+    tolerance: float,
+    pool: bool,
 ) -> list[Difference]:
-    """Of each gradient and each selection bias: of the whole tensor, or of a copy of part of it if that is worse."""
+    """Of each gradient and each selection bias: of the whole tensor, or of a copy of part of it if that is worse.
+
+    A gradient of a few values can be small by chance, while its rounding errors are not. With `pool`, those of all
+    layers count as one tensor.
+    """
     shards = {shard.name: shard for shard in (*model.shards, *model.buffers)}
     shapes = {name: param.shape for name, param in model.params.items() if name not in model.execution.freeze}
-    squares = []
+    squares: dict[str, Tensor] = {}
+    biases = {name for name in shapes if model.params[name].is_buffer}
     for name, shape in shapes.items():
-        is_bias = model.params[name].is_buffer
+        is_bias = name in biases
         whole = torch.zeros(shape, device=model.device)
         if reference is not None:
             tensor = reference.model.get_buffer(name) if is_bias else reference.model.get_parameter(name).grad
@@ -224,14 +250,17 @@ def _tensor_differences(
         if model.mesh.world.group is not None:
             dist.broadcast(whole, 0, group=model.mesh.world.group)
         shard = shards.get(name)
-        squares.append(_squares(shard, shard.master[()] if shard and is_bias else gradients.get(name), whole))
-    tables = torch.stack(on_every_rank(torch.stack(squares).cpu))  # [ranks, tensors, 4]
+        own = _squares(shard, shard.master[()] if shard and is_bias else gradients.get(name), whole)
+        pooled = pool and not is_bias and whole.numel() < _FEW_VALUES
+        key = re.sub(r"^layers\.\d+", "layers.*", name) if pooled else name
+        squares[key] = own + squares.get(key, 0)
+    tables = torch.stack(on_every_rank(torch.stack(list(squares.values())).cpu))  # [ranks, tensors, 4]
     expected, worst_copy = tables[..., :2].amax(0).sqrt().T
     value, difference = tables[..., 2:].sum(0).sqrt().T
     scales = [_scale(size, _scale(norm)) for size in expected.tolist()]
     errors = torch.maximum(difference, worst_copy) / expected.new_tensor(scales)
-    rows = zip(shapes, value.tolist(), expected.tolist(), errors.tolist(), strict=True)
-    return [Difference(*row, 1e-4 if model.params[row[0]].is_buffer else tolerance) for row in rows]
+    rows = zip(squares, value.tolist(), expected.tolist(), errors.tolist(), strict=True)
+    return [Difference(*row, 1e-4 if row[0] in biases else tolerance) for row in rows]
 
 
 def _squares(shard: Shard | None, local: Tensor | None, whole: Tensor) -> Tensor:
