@@ -252,3 +252,11 @@ def test_sampling_follows_the_probabilities_and_the_seed():
 def test_sampling_refuses_what_it_cannot_do(prompt, options, message):
     with pytest.raises(DroplessError, match=message):
         next(sample(build_model(DENSE), prompt, **options))
+
+
+def test_attention_does_not_keep_its_projection_for_the_values_sake():
+    model, projections, kept = build_model(dataclasses.replace(DENSE, qk_norm="none")), [], []
+    model.layers["0"].attention.qkv.register_forward_hook(lambda _, __, out: projections.append(out))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        model(torch.randint(50, (2, 12)))
+    assert kept and projections[0].data_ptr() not in {tensor.untyped_storage().data_ptr() for tensor in kept}

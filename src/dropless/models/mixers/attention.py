@@ -128,6 +128,8 @@ class GroupedQueryAttention(Attention):
         keys = self.n_kv_heads // math.gcd(self.n_kv_heads, self.ranks.tensor)  # on this rank; see `Split`
         q, k, v = qkv.split([queries, keys, qkv.shape[2] - queries - keys], dim=2)
         v = v if v.shape[2] else k
+        if self.qk_norm == "none" and not self.fused_gate:
+            v = v.contiguous()  # A view would keep the whole projection until the backward pass.
         if self.fused_gate:
             q, gate = q.unflatten(2, (-1, 2)).unbind(3)
             return q, k, v, gate

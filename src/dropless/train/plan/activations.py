@@ -98,9 +98,11 @@ def _attention(on: Slice) -> Part:
         narrow = projected * (projected <= model.dim)
         if model.qk_norm == "all" and not on.compiled:
             width += (queries + keys) * 8 / on.itemsize
-    # Values are a view of their projection, which stays for their sake unless they are gathered, or for a norm's.
-    width += on.context * values if on.context > 1 else 0
-    width += projected if on.context == 1 or model.qk_norm != "none" else 0
+    # The projection stays for the sake of a norm or a gate, or of latent attention's values. These are then a view of
+    # it, unless they are gathered.
+    stays = model.qk_norm != "none" or model.attention_gate != "none" or (model.kv_lora_rank and on.context == 1)
+    width += projected if stays else 0
+    width += on.context * values if on.context > 1 or not stays else 0
     size = on.tokens * on.itemsize
     saved, stream = size * width, on.own_tokens * model.dim * on.itemsize
     if on.recipe:  # Each projection keeps an 8-bit copy of its input, instead of the input.
