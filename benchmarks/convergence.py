@@ -2,7 +2,7 @@
 
     python benchmarks/convergence.py                     bf16, float8 and mxfp8, each with two seeds
     python benchmarks/convergence.py float8_blockwise    bf16 and this recipe
-    python benchmarks/convergence.py bf16_moments        bf16, and the same with Adam's moments in bf16
+    python benchmarks/convergence.py bf16_moments        bf16, and the same with bf16 moments; or bf16_sums
     python benchmarks/convergence.py muon@2e-3 --against adamw@2e-3  these optimizers at these rates
     python benchmarks/convergence.py -- --training.steps 2000       any setting of `dropless train`
 
@@ -45,6 +45,7 @@ SETTINGS = {
 KINDS: dict[str, dict[str, Any]] = {
     "bf16": {},
     "bf16_moments": {"optimizer.state_dtype": "bfloat16"},
+    "bf16_sums": {"optimizer.gradient_dtype": "bfloat16"},
     "adamw": {"optimizer.name": "AdamW"},
     "muon": {"optimizer.name": "Muon"},
 }

@@ -116,9 +116,10 @@ def test_a_pair_that_cannot_be_computed_is_never_dropped_silently(place, fault):
         assert apply_experts(*inputs, live_pairs=live_pairs).isnan().all(1).sum() == 1
 
 
-def test_weight_gradients_can_be_added_to_fp32_sums(place):
+@pytest.mark.parametrize("wide", [True, False])
+def test_weight_gradients_can_be_added_to_sums(place, wide):
     inputs, dy = make_case(place, 150, 72, 136, 3, 3)
-    sums = [torch.ones_like(weight, dtype=torch.float32) for weight in inputs[1:3]]
+    sums = [torch.ones_like(weight, dtype=torch.float32 if wide else place.dtype) for weight in inputs[1:3]]
     x, gate_up, down = (tensor.requires_grad_() for tensor in inputs[:3])
     for _ in range(2):
         apply_experts(*inputs, gradient_sums=tuple(sums)).backward(dy)

@@ -53,6 +53,8 @@ def every_variant():
     for add in BOTH:
         yield variants.ragged_depth(False, 32, 2880, 5760, True, add, 4, True)
     yield variants.ragged_depth(False, 4, 2048, 1536, True, False, 0, optional=True)
+    yield variants.ragged_depth(False, 128, 4096, 2816, True, True, 8, narrow=True)
+    yield case(variants.ragged_depth(True, 128, 4096, 1408, False, True, 0, narrow=True), False)
     for form, rank in [(CLAMPED, 0), (CLAMPED._replace(interleaved=True), 16), (Form("relu2", False, False), 72)]:
         across = form.interleaved
         yield variants.ragged_rows("project_up", False, 32, 2880, 2880, across, form, None, True, rank)

@@ -21,10 +21,10 @@ def returned(inputs, dy):
     return output_and_gradients(apply_experts, inputs, dy)
 
 
-def added_to_sums(inputs, dy):
+def added_to_sums(inputs, dy, dtype=torch.float32):
     """The same results as the trainer gets them."""
     x, gate_up, down, weights = (inputs[at].detach().requires_grad_() for at in (0, 1, 2, 4))
-    sums = tuple(torch.zeros_like(weight, dtype=torch.float32) for weight in (gate_up, down))
+    sums = tuple(torch.zeros_like(weight, dtype=dtype) for weight in (gate_up, down))
     y = apply_experts(x, gate_up, down, inputs[3], weights, gradient_sums=sums)
     y.backward(dy)
     return [y.detach(), x.grad, *sums, weights.grad]
@@ -78,7 +78,8 @@ def test_one_expert_takes_every_token_of_many(place, results):
 def test_light_heavy_and_idle_experts_are_each_added_once(place, loads):
     inputs, dy = make_case(place, sum(loads), 520, 712, 5, 1)
     inputs[3] = torch.repeat_interleave(torch.tensor(loads, device="cuda"))[:, None]
-    assert_close(added_to_sums(inputs, dy), expected_results(inputs, dy), place.dtype)
+    for dtype in (torch.float32, place.dtype):
+        assert_close(added_to_sums(inputs, dy, dtype), expected_results(inputs, dy), place.dtype)
 
 
 def test_a_new_token_count_compiles_nothing(place, monkeypatch):

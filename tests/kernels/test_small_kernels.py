@@ -21,13 +21,22 @@ def test_a_gradient_is_added_to_its_sum_and_to_nothing_else(step, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-@pytest.mark.parametrize(("width", "skipped"), [(5, None), (7, None), (520, 0), (64, 3)])
-def test_each_row_is_added_to_the_row_that_it_was_looked_up_in(backend, width, skipped, monkeypatch):
+@pytest.mark.parametrize(
+    ("width", "skipped", "dtype", "strided"),
+    [
+        (5, None, torch.float, False),
+        (7, None, torch.float, True),
+        (520, 0, torch.float, False),
+        (64, 1, torch.half, False),
+    ],
+)
+def test_each_row_is_added_to_the_row_that_it_was_looked_up_in(backend, width, skipped, dtype, strided, monkeypatch):
     monkeypatch.setenv("DROPLESS_BACKEND", backend)
     rows = torch.tensor([3] * 35 + [0, 0, 1, 6], device=DEVICE)[torch.randperm(39)]
     gradient = torch.randint(-9, 10, (width, 39), device=DEVICE).half().T  # whose sums are exact
-    total = torch.ones(8, width, device=DEVICE) if width != 7 else torch.ones(width, 8, device=DEVICE).T
-    expected = total.index_add(0, rows, gradient.float())
+    total = torch.ones(8, width, device=DEVICE, dtype=dtype)
+    total = total.T.contiguous().T if strided else total
+    expected = total.index_add(0, rows, gradient.to(dtype))
     if skipped is not None:
         expected[skipped] = 1
     add_rows_into(total, rows, gradient, skipped)

@@ -20,23 +20,23 @@ def backend(request, monkeypatch):
     monkeypatch.setenv("DROPLESS_BACKEND", request.param)
 
 
-def new_shard(name, placement, values, split=True):
+def new_shard(name, placement, values, split=True, sum_dtype=torch.float32):
     master = values.clone()
     if split:
         master = SplitMaster(values.bfloat16(), frozen=False)
         master[()] = values
-    return Shard(name, placement.shape, placement.pieces(primary=True), master, torch.zeros_like(values))
+    return Shard(name, placement.shape, placement.pieces(primary=True), master, torch.zeros_like(values).to(sum_dtype))
 
 
-def new_shards():
+def new_shards(sum_dtype=torch.float32):
     return [
-        new_shard(name, Placement.whole(shape), torch.randn(shape, device=DEVICE), split=name != "single")
+        new_shard(name, Placement.whole(shape), torch.randn(shape, device=DEVICE), name != "single", sum_dtype)
         for name, shape in SHAPES.items()
     ]
 
 
 def step(optimizer, shards, lr):
-    norm = torch.cat([shard.gradient.flatten() for shard in shards]).norm()
+    norm = torch.cat([shard.gradient.flatten() for shard in shards]).float().norm()
     optimizer.step(lr, norm, norm.isfinite())
 
 
@@ -44,9 +44,10 @@ def state_of(optimizer):
     return {shard.name: shard.master for shard in optimizer.state}
 
 
+@pytest.mark.parametrize("sum_dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "max_norm"), [("AdamW", 1.0), ("AdamW", float("inf")), ("Adam", 1.0)])
-def test_updates_equal_torchs(name, max_norm):
-    shards = new_shards()
+def test_updates_equal_torchs(name, max_norm, sum_dtype):
+    shards = new_shards(sum_dtype)
     settings = USUAL | {"betas": (0.8, 0.95), "eps": 1e-4, "max_norm": max_norm}
     optimizer = AdamW(shards, DEVICE, **settings, no_decay={"norm"}, decoupled=name == "AdamW")
     parameters = [torch.nn.Parameter(shard.master[()].double()) for shard in shards]
@@ -78,7 +79,7 @@ def test_updates_equal_torchs(name, max_norm):
 @pytest.mark.parametrize("earlier_steps", [0, 1])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), 3e38])  # the last overflows only in the norm
 def test_a_non_finite_step_changes_nothing_and_leaves_zero_gradients(poison, earlier_steps, state_dtype):
-    shards = new_shards()
+    shards = new_shards(sum_dtype=state_dtype)
     optimizer = AdamW(shards, DEVICE, **USUAL, state_dtype=state_dtype)
     for number in range(earlier_steps + 1):
         for shard in shards:

@@ -32,9 +32,9 @@ def logical(name, tensor):
     return [matrix for stack in tensor.view(-1, *tensor.shape[-2:]) for matrix in stack.split(rows)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_steps_are_torchs_and_one_that_is_not_finite_is_skipped(dtype):
-    model, optimizer = started(replace(MODELS["mixtral"], n_layers=1), MUON | {"optimizer.momentum": 0.8}, dtype=dtype)
+@pytest.mark.parametrize("how", [{}, {"dtype": torch.bfloat16}, {"dtype": torch.bfloat16, "sum_dtype": torch.bfloat16}])
+def test_steps_are_torchs_and_one_that_is_not_finite_is_skipped(how):
+    model, optimizer = started(replace(MODELS["mixtral"], n_layers=1), MUON | {"optimizer.momentum": 0.8}, **how)
     start = {shard.name: shard.master[()].clone() for shard in model.shards}
     theirs = {name: tensor.clone() for name, tensor in start.items()}
     hidden = [name for name in start if name.endswith(("qkv.weight", "out.weight", "gate_up", "down"))]
@@ -46,7 +46,7 @@ def test_steps_are_torchs_and_one_that_is_not_finite_is_skipped(dtype):
     torch.manual_seed(0)
     for norm in (4.0, torch.nan, 0.5):
         for shard in model.shards:
-            gradient = shard.gradient.normal_().mul_(norm) / max(norm, 1)
+            gradient = shard.gradient.normal_().mul_(norm).float() / max(norm, 1)
             pieces = logical(shard.name, gradient) if shard.name in hidden else [gradient]
             for part, piece in zip(parts[shard.name], pieces, strict=True):
                 part.grad = piece

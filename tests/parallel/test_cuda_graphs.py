@@ -64,6 +64,7 @@ def test_each_family(family):
         {"recipe": "float8_rowwise", "freeze": ("embedding.weight", "layers.0.moe.experts.down")},
         {"checkpointing": "selective", "selective_option": "op"},
         {"dtype": torch.float32},
+        {"sum_dtype": torch.bfloat16},
         {"compile": True, "checkpointing": "selective"},
     ],
     ids=lambda options: "-".join(map(str, options.values())),

@@ -52,8 +52,9 @@ def verify_each(variants):
         [LEND | {"compile.enable": True, "parallelism.keep_gathered": False} | BY_OPERATOR],  # a run's usual choice
         [{"quantize.recipe": "float8"}, {"activation_checkpoint.mode": "full", "parallelism.keep_gathered": False}],
         [LEND | {"compile.enable": True}, LEND | {"quantize.recipe": "float8_blockwise"}, LEND | COLLECTIVE],
+        [LEND | {"optimizer.gradient_dtype": "bfloat16"}],
     ],
-    ids=["compiled", "compiled under FSDP", "float8, and recomputed under FSDP", "lending"],
+    ids=["compiled", "compiled under FSDP", "float8, and recomputed under FSDP", "lending", "bf16 sums"],
 )
 def test_it_verifies(variants, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")

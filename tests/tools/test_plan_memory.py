@@ -70,6 +70,7 @@ def test_the_peak_is_that_of_a_real_step(arguments, world_size, rank):
         ("deepseek_v3_16b --tp 4 --ep 8 --training.freeze embedding layers.1.moe.experts", 8),
         ("qwen3_30b_a3b --tp 8 --ep 2 --etp 8 --model.vocab_size 65536", 32),
         ("qwen3_1.7b", 1),
+        (f"qwen3_30b_a3b --ep 8 {GATHERED} false --optimizer.gradient_dtype bfloat16", 8),
         ("deepseek_v3_16b --tp 2 --ep 4 --optimizer.name Muon", 8),
         (f"qwen3_1.7b {GATHERED}", 3),
         (f"deepseek_v3_16b --ep 4 --training.freeze embedding {GATHERED} --optimizer.state_dtype bfloat16", 8),

@@ -19,6 +19,7 @@ from tests.parallel.ranks import run_ranks
 
 SMALL = "--model.n_layers 2 --model.dim 32 --model.vocab_size 64 --model.expert_dim 16 --training.seq_len 12"
 BF16 = "--training.mixed_precision_param bfloat16"
+LEAN = "--optimizer.gradient_dtype bfloat16"  # which fp32 leaves aside
 
 
 def skip_the_sum_over_tensor_ranks():
@@ -62,7 +63,7 @@ def command(arguments, fault):
     return ended.value.code, printed.getvalue()
 
 
-@pytest.mark.parametrize("precision", ["", BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [LEAN, BF16, f"{BF16} {LEAN}"], ids=["fp32", "bf16", "bf16 sums"])
 def test_a_right_layout_passes_and_speaks_once(precision):
     (status, printed), other = run_ranks(2, command, f"--tp 2 --ep 2 {precision}", None)
     assert (status, other) == (0, (0, ""))

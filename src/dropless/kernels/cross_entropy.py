@@ -43,8 +43,8 @@ def linear_cross_entropy(
     A label outside the vocabulary makes the loss NaN: an error would need a host read.
 
     scale: an fp32 scalar on the device that multiplies the loss and its gradients.
-    gradient_sum: fp32 [V, D]. The weight's gradient is added to it during this call and autograd sees none, so
-        the result must then be sent backward exactly once, with a gradient of 1.
+    gradient_sum: [V, D], in fp32 or the weight's type. The weight's gradient is added to it during this call and
+        autograd sees none, so the result must then be sent backward exactly once, with a gradient of 1.
     first_row, combine_lse, vocab_size: for a vocabulary of `vocab_size` split over ranks, of which `weight` starts
         at `first_row`. `combine_lse` maps a chunk's local log-sum-exps to the global ones. Each rank returns the
         loss of the labels in its rows, and its own term of the gradient of `hidden`.

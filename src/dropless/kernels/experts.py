@@ -54,8 +54,8 @@ def apply_experts(
         down_adapter: LoRA on `down`.
         weight_before_experts: weight each expert's input instead of its output.
         live_pairs: at least the number of pairs that are not skipped. It sizes the buffers; T * K by default.
-        gradient_sums: fp32 tensors like `gate_up` and `down`. If `x` requires a gradient, the backward kernels
-            add the two weight gradients to these, and autograd receives none.
+        gradient_sums: tensors like `gate_up` and `down`, or in fp32. If `x` requires a gradient, the backward
+            kernels add the two weight gradients to these, and autograd receives none.
         in_8_bits: given by the modules that `dropless.convert` makes.
     """
     # The kernels would weight a bias along with the input, so there each pair becomes a token, weighted already.

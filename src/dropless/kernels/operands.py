@@ -137,9 +137,9 @@ def check_operands(
 def _divert_gradient(weight: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if total is None or not weight.requires_grad:
         return weight, None
-    if total.shape != weight.shape or total.dtype != torch.float32 or total.device != weight.device:
+    if total.shape != weight.shape or total.dtype not in (torch.float32, weight.dtype) or total.device != weight.device:
         raise DroplessError(
             f"A gradient sum is {total.dtype} {list(total.shape)} on {total.device}; "
-            f"it must be torch.float32 {list(weight.shape)} on {weight.device}."
+            f"it must be {list(weight.shape)} on {weight.device}, in float32 or the weight's type."
         )
     return weight.detach(), total

@@ -1,4 +1,4 @@
-"""Add a gradient to its fp32 sum."""
+"""Add a gradient to its sum."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ _LEAST_ELEMENTS = 2**18
 @on_its_device
 def add_into(total: Tensor, gradient: Tensor) -> None:
     """`total += gradient`. Between two types, torch's kernel for that reads an element at a time."""
-    large = gradient.dtype.itemsize == 2 and total.numel() >= _LEAST_ELEMENTS and total.shape == gradient.shape
+    large = gradient.itemsize < total.itemsize and total.numel() >= _LEAST_ELEMENTS and total.shape == gradient.shape
     dense = large and total.is_contiguous() and gradient.is_contiguous() and untraced(total) and untraced(gradient)
     if not dense or backend_name(total) == "reference":
         total.add_(gradient)
@@ -36,4 +36,5 @@ def add_rows_into(total: Tensor, rows: Tensor, gradient: Tensor, skipped: int | 
     # atomic additions below cannot change a bit.
     ordered = rows.sort().values
     places = torch.searchsorted(ordered, rows)
-    total.index_add_(0, ordered, torch.ops.aten.embedding_dense_backward(gradient, places, len(places), -1, False))
+    by_place = torch.ops.aten.embedding_dense_backward(gradient, places, len(places), -1, False)
+    total.index_add_(0, ordered, by_place.to(total.dtype))

@@ -16,7 +16,7 @@ class Embedding(nn.Embedding):
         super().__init__(vocab_size, dim, pad_token_id)
         declare(self, "weight", Normal(std), split=Split(0))
         self.ranks = ALONE
-        self.gradient_sum: Tensor | None = None  # fp32; takes the weight's gradient in place of autograd
+        self.gradient_sum: Tensor | None = None  # takes the weight's gradient in place of autograd
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # There `normal_` imports the compiler, which takes seconds.

@@ -105,7 +105,7 @@ def _fused_update(slot: _Slot) -> None:
 
 def _reference_update(slot: _Slot) -> None:
     clip, mean_rate, square_rate, step_size, square_correction, lr = slot.coefficients.unbind()
-    gradient, mean, square, master = slot.gradient, slot.mean.float(), slot.square.float(), slot.master[()]
+    gradient, mean, square, master = slot.gradient.float(), slot.mean.float(), slot.square.float(), slot.master[()]
     gradient.mul_(clip).nan_to_num_(0.0)  # NaNs are only there in a skipped step
     if slot.l2_penalty:
         gradient.add_(master, alpha=slot.l2_penalty)
@@ -113,7 +113,7 @@ def _reference_update(slot: _Slot) -> None:
     square.lerp_(gradient.square_(), square_rate)
     denominator = torch.sqrt(square, out=gradient).mul_(square_correction).add_(slot.eps)
     master.mul_(1 - lr * slot.weight_decay).sub_(torch.div(mean, denominator, out=gradient).mul_(step_size))
-    gradient.zero_()
+    slot.gradient.zero_()
     if isinstance(slot.master, SplitMaster):
         slot.master[()] = master
     if slot.keys is not None:

@@ -52,7 +52,8 @@ class Muon:
             master, gradient = shard.master, shard.gradient
             assert gradient is not None
             halves = [master.rounded, master.remainder] if isinstance(master, SplitMaster) else [master]
-            mean, decay = torch.zeros_like(gradient), 0.0 if shard.name in no_decay else weight_decay
+            mean = torch.zeros_like(gradient, dtype=torch.float32)
+            decay = 0.0 if shard.name in no_decay else weight_decay
             self._slots[shard.name] = [half for half in halves if half is not None], gradient, mean, decay
             self.state.append(Shard(f"momentum_buffer/{shard.name}", shard.shape, shard.pieces, mean))
         self._rounds = plan_rounds(model, list(self._slots))
@@ -114,8 +115,8 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _direction(gradient: Tensor, mean: Tensor, clip: Tensor, rate: Tensor) -> Tensor:
     """Nesterov's, and the gradient is zeroed."""
-    gradient.mul_(clip).nan_to_num_(0.0)  # NaNs are only there in a skipped step
-    direction = gradient.lerp_(mean.lerp_(gradient, rate), 1 - rate).bfloat16()
+    clipped = gradient.float().mul_(clip).nan_to_num_(0.0)  # NaNs are only there in a skipped step
+    direction = clipped.lerp_(mean.lerp_(clipped, rate), 1 - rate).bfloat16()
     gradient.zero_()
     return direction
 

@@ -7,7 +7,7 @@ import torch
 
 @dataclass(frozen=True)
 class Execution:
-    dtype: torch.dtype = torch.float32  # of the compute; masters and gradient sums are always fp32
+    dtype: torch.dtype = torch.float32  # of the compute; masters are always fp32
     compile: bool = False
     compile_backend: str = "inductor"
     checkpointing: str = "none"  # or "selective", "full"
@@ -23,6 +23,7 @@ class Execution:
     freeze: tuple[str, ...] = ()  # the names of the parameters that are not trained
     mtp_weight: float = 0.3  # of multi-token prediction's loss, which joins the gradient but not the reported loss
     cuda_graph: bool = False  # replay the microbatches where the layout allows, unless a user's Python must run in them
+    sum_dtype: torch.dtype = torch.float32  # or `dtype`; of the gradient sums that FSDP does not own
 
     def lends(self, peer: bool) -> bool:
         """By default only under peer dispatch: with the collective one, the host would wait for each layer's plan."""

@@ -80,11 +80,16 @@ class Gradients:
     def norm(self) -> Tensor:
         square = torch.zeros((), dtype=torch.float32, device=self._device)
         if self._device.type == "cpu":  # Its norm loses digits on long tensors, and its sum does not.
-            square = sum((gradient.square().sum() for gradient in self._counted), square)
+            square = sum((gradient.float().square().sum() for gradient in self._counted), square)
         elif self._counted:
-            parts = [torch.linalg.vector_norm(part) if part.numel() >= _LARGE else part for part in self._counted]
-            square = torch.nn.utils.get_total_norm(parts).square()
+            square = torch.nn.utils.get_total_norm(map(_itself_or_its_norm, self._counted)).square()
         return self._mesh.world.sum_(square).sqrt()
+
+
+def _itself_or_its_norm(gradient: Tensor) -> Tensor:
+    """In a list, a bf16 tensor's norm would be rounded to bf16."""
+    alone = gradient.numel() >= _LARGE or gradient.dtype != torch.float32
+    return torch.linalg.vector_norm(gradient, dtype=torch.float32) if alone else gradient
 
 
 def _refuse_if_started(started: Container[int | None], layer: int | None, name: str, _: Tensor) -> None:

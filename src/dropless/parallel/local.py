@@ -170,7 +170,7 @@ class LocalModel:
         looked_up = "embedding.weight" in self.execution.freeze and not self.config.tie_embeddings
         if self.execution.offload and looked_up and self.device.type == "cuda" and self.layout.world_size == 1:
             keep_on_host(self.module.get_parameter("embedding.weight"))
-        self._weights, self._ungathered = Weights(self.module, self.homes), True
+        self._weights, self._ungathered = Weights(self.module, self.homes, self.execution.sum_dtype), True
         self.shards, sums = self._weights.shards, self._weights.sums
         self.buffers = [self._buffer(name, buffer) for name, buffer in self.module.named_buffers()]
         for name, module in self.module.named_modules():

@@ -84,4 +84,4 @@ class Shard:
     shape: tuple[int, ...]  # of the whole tensor
     pieces: tuple[Piece, ...]  # also those of anything shaped like `master`, such as Adam's moments
     master: Tensor | SplitMaster  # to be read and written by boxes
-    gradient: Tensor | None = None  # fp32; None if it is not trained
+    gradient: Tensor | None = None  # fp32 or bf16; None if it is not trained

@@ -94,7 +94,7 @@ class Stage(nn.Module):
         self.scale: Tensor | None = None  # None in validation
         self.objective: Objective | Criterion | None = None  # None is cross-entropy
         self.figures: dict[str, Tensor] = {}  # this rank's terms of the step's means
-        self.output_sum: Tensor | None = None  # fp32; takes the output weight's gradient, where FSDP does not own it
+        self.output_sum: Tensor | None = None  # takes the output weight's gradient, where FSDP does not own it
         # Called with a layer's number once the backward pass has left it.
         self.after_backward: Callable[[int], None] | None = None
         self.before_loss: Callable[[Tensor, Tensor], None] | None = None  # sees the final norm's output, and the labels

@@ -1,6 +1,6 @@
 """The memory behind a rank's parameters: master weights and gradient sums, in the three ways that they are kept.
 
-Alone: no other rank of this replica has the same values. The parameter is the master's bf16 half, and has an fp32 sum.
+Alone: no other rank of this replica has the same values. The parameter is the master's bf16 half, and has a sum.
 Gathered: as alone, but several ranks hold it, and each updates only its own rows (ZeRO stage 1).
 Sharded: FSDP holds an fp32 part, and gathers the rest for each use.
 """
@@ -25,7 +25,8 @@ class Weights:
     sums: the whole gradient sums of the parameters that FSDP does not own. Kernels may add to them.
     """
 
-    def __init__(self, module: nn.Module, homes: Mapping[str, Home]) -> None:
+    def __init__(self, module: nn.Module, homes: Mapping[str, Home], sum_dtype: torch.dtype) -> None:
+        self._sum_dtype = sum_dtype
         self.sums: dict[str, Tensor] = {}
         self._gathered: list[tuple[Tensor, Home]] = []
         self._sharded_sums: list[tuple[Tensor, Tensor]] = []
@@ -42,7 +43,7 @@ class Weights:
         else:
             values = home.own_rows(parameter.detach())
             if parameter.requires_grad:
-                self.sums[name] = torch.zeros_like(parameter, dtype=torch.float32)
+                self.sums[name] = torch.zeros_like(parameter, dtype=self._sum_dtype)
                 gradient = home.own_rows(self.sums[name])
                 parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self.sums[name]))
             if home.scattered:

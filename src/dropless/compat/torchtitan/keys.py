@@ -115,7 +115,9 @@ REFUSED = {
         "master weights are always float32; see training.mixed_precision_param and optimizer.state_dtype",
         ("float32",),
     ),
-    "training.mixed_precision_reduce": Key(str, "gradients are always summed in float32", ("float32",)),
+    "training.mixed_precision_reduce": Key(
+        str, "FSDP always sums in float32; see optimizer.gradient_dtype", ("float32",)
+    ),
     "checkpoint.create_seed_checkpoint": _switch("initial weights depend on debug.seed alone, in every layout"),
     "comm.mode": Key(str, "`dropless train --dry-run` checks a job without its ranks", ("default",)),
     "memory_estimation.enable": _switch("`dropless plan` estimates memory"),

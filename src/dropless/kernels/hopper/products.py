@@ -110,8 +110,8 @@ def _depth_kernel(
     dense = (out.mT if transposed else out).is_contiguous() and out.data_ptr() % 16 == 0
     if dtype not in _DTYPES or not dense or not _suits(routes, height, width):
         return None
-    float16 = dtype == torch.float16
-    variant = variants.ragged_depth(float16, num_experts, height, width, transposed, add, choices, sums_rows, optional)
+    switches = transposed, add, choices, sums_rows, optional, out.dtype == dtype
+    variant = variants.ragged_depth(dtype == torch.float16, num_experts, height, width, *switches)
     return load(variant, out.get_device())
 
 

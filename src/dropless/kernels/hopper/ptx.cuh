@@ -199,13 +199,23 @@ INLINE void store_global_if(float* address, float value, bool wanted) {
                ::"l"(address), "f"(value), "r"(u32(wanted)));
 }
 
-// One thread of a launch adds to each element, so the order of additions is fixed, and L2 need not keep it.
-INLINE void add_global_if(void* address, float2 a, float2 b, bool wanted) {
+INLINE u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// One thread of a launch adds to each element, so the order of additions is fixed, and L2 need not keep it.
+INLINE void add_global_if(float* address, float2 a, float2 b, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
                "@p red.relaxed.gpu.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %6; }"
-               ::"l"(address), "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y), "r"(u32(wanted)), "l"(policy));
+               ::"l"(address), "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y), "r"(u32(wanted)), "l"(evict_first()));
+}
+
+INLINE void add_global_if(u16* address, uint4 v, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+               "@p red.relaxed.gpu.global.add.noftz.L2::cache_hint.v4." ELEMENT "x2 [%0], {%1, %2, %3, %4}, %6; }"
+               ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)), "l"(evict_first()));
 }
 
 // ---- Pairs of 16-bit elements

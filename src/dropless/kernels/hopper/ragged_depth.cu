@@ -1,7 +1,7 @@
 // out[expert] = sum over the expert's rows of gathered[token of row] (HEIGHT) outer right[row] (WIDTH).
 //
 // A tile is 256 x 256 of one expert's result, and as deep as the expert has rows. `pipeline.cuh` has the warp roles
-// and barriers. OUT_TRANSPOSED says that the result's contiguous axis is HEIGHT; with ADD it is an fp32 sum to add to.
+// and barriers. OUT_TRANSPOSED says that the result's contiguous axis is HEIGHT; with ADD_TO_OUT it is a sum to add to.
 // An OPTIONAL result is left as it was if there are no rows at all.
 // With SUMS_ROWS, the strip after HEIGHT's last, which would stand idle, gathers ones, and so sums the right rows.
 #include "store.cuh"
@@ -18,7 +18,7 @@ INLINE int first_column(Tile tile) {
   return (TALL <= ACROSS ? u32(tile.place) / TALL : u32(tile.place) % ACROSS) * TILE;
 }
 
-struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_TO_OUT, 4> {
+struct StoreMatrix : Store<OUT_TRANSPOSED ? HEIGHT : WIDTH, OUT_TRANSPOSED, ADD_TO_OUT, 4, FP32_OUT> {
   INLINE void start(const Arguments&, Tile tile, int warp) {
     const int line = first_line(tile, strip_of(warp / 4)) + (TRANSPOSED ? 0 : warp % 4 * 16);
     const int column = first_column(tile) + (TRANSPOSED ? warp % 4 * 32 : 0);
@@ -125,10 +125,10 @@ struct RaggedDepth {
   };
 
   // The busiest experts come first, so that the last tiles are the shortest. But adding a tile of fewer than
-  // LIGHT_ROWS to an fp32 sum takes longer than multiplying it, so such tiles alternate with the longest, and
+  // LIGHT_ROWS to a sum takes longer than multiplying it, so such tiles alternate with the longest, and
   // experts after the last that has rows are left out, unless their zero row sums must be written.
   struct Order {
-    static constexpr int LIGHT_ROWS = 512;
+    static constexpr int LIGHT_ROWS = FP32_OUT ? 512 : 256;
     int total = EXPERTS * TALL * ACROSS, pairs = 0;
 
     INLINE Order(const Arguments& args) {

@@ -1,4 +1,4 @@
-// The epilogue that only writes a staged strip: as it is, or added to an fp32 matrix.
+// The epilogue that only writes a staged strip: as it is, or added to a matrix in 16 bits or FP32.
 #pragma once
 #include "pipeline.cuh"
 
@@ -9,12 +9,12 @@ INLINE u32 staged(u32 staging, u32 row, u32 byte) {
 }
 
 // The output has rows of PITCH elements. Each half of the strip takes HALF_STEPS steps.
-template <int PITCH, bool TRANSPOSE, bool ADD, int HALF_STEPS>
+template <int PITCH, bool TRANSPOSE, bool ADD, int HALF_STEPS, bool FP32 = false>
 struct Store {
   static constexpr bool TRANSPOSED = TRANSPOSE;
   static constexpr int STEPS = HALF_STEPS;
   static constexpr int ROW_BYTES = TRANSPOSE ? 128 : 256;
-  static constexpr int PER_LANE = ADD ? 4 : 8;  // elements, which make 16 bytes of output
+  static constexpr int PER_LANE = FP32 ? 4 : 8;  // elements, which make 16 bytes of output
   static constexpr int LANES_PER_ROW = ROW_BYTES / 2 / PER_LANE;
   static constexpr int ROWS_PER_STEP = STAGING_BYTES / ROW_BYTES / STEPS;
 
@@ -38,13 +38,15 @@ struct Store {
     uint4 values[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) {
       const u32 from = staged<ROW_BYTES>(staging, first + i * AT_ONCE, 2 * own_column);
-      values[i] = ADD ? load_shared_8_bytes(from) : load_shared(from);
+      values[i] = FP32 ? load_shared_8_bytes(from) : load_shared(from);
     }
     UNROLL for (int slice = 1; slice < 4; ++slice) multiply(slice);
     UNROLL for (int i = 0; i < COUNT; ++i) {
       const i64 to = at + i64(i * AT_ONCE) * PITCH;
-      if constexpr (ADD) {
+      if constexpr (FP32) {
         add_global_if((float*)args.out + to, unpack(values[i].x), unpack(values[i].y), i * AT_ONCE < rows_left);
+      } else if constexpr (ADD) {
+        add_global_if((u16*)args.out + to, values[i], i * AT_ONCE < rows_left);
       } else {
         store_global_if((u16*)args.out + to, values[i], i * AT_ONCE < rows_left);
       }

@@ -81,8 +81,9 @@ def ragged_rows(
 @functools.cache
 def ragged_depth(
     float16: bool, num_experts: int, height: int, width: int, transposed: bool, add: bool, combine_choices: int,
-    sums_rows: bool = False, optional: bool = False,
+    sums_rows: bool = False, optional: bool = False, narrow: bool = False,
 ) -> Variant:  # fmt: skip
+    """What it adds to is fp32, unless that is as `narrow` as the operands."""
     return _variant(
         "ragged_depth.cu",
         "sum_outer_products",
@@ -93,6 +94,7 @@ def ragged_depth(
         LAST_COLUMNS=_last_columns(width, paired=False),
         OUT_TRANSPOSED=transposed,
         ADD_TO_OUT=add,
+        FP32_OUT=add and not narrow,
         COMBINE_CHOICES=combine_choices,
         SUMS_ROWS=sums_rows,
         OPTIONAL=optional,

@@ -59,7 +59,7 @@ def _adamw_kernel(
 
     remainder = 0 if remainders is None else tl.load(remainders + offsets, inside, other=0).to(tl.int32)
     master = _load(weights + offsets, inside, remainder)
-    gradient = tl.load(gradients + offsets, inside, other=0.0)
+    gradient = _load(gradients + offsets, inside, 0)
     mean = _load(means + offsets, inside, 0)
     square = _load(squares + offsets, inside, 0)
     if row_keys is not None:
@@ -106,7 +106,7 @@ def adamw_update(
     """Update contiguous tensors of one shape in place. A bf16 weight has a `remainder`, and bf16 moments `keys`."""
     size, columns = weight.numel(), len(keys[1]) if keys else 1
     _adamw_kernel[(triton.cdiv(size, _BLOCK),)](
-        _bits(weight), remainder, gradient, _bits(mean), _bits(square), *(keys or (None, None)), steps, coefficients,
+        _bits(weight), remainder, *map(_bits, (gradient, mean, square)), *(keys or (None, None)), steps, coefficients,
         size, eps, weight_decay, l2_penalty, columns, math.gcd(columns, _BLOCK), _BLOCK, num_warps=8,
     )  # fmt: skip
     torch.autograd.graph.increment_version(weight)

@@ -1,4 +1,4 @@
-"""Add a contiguous gradient to an fp32 sum: element by element, or each of its rows to a chosen row."""
+"""Add a contiguous gradient to a sum: element by element, or each of its rows to a chosen row."""
 
 import torch
 import triton

@@ -84,7 +84,8 @@ class _WatchedOptimizer:
         self.gradients: dict[str, Tensor] = {}
 
     def step(self, lr: float, gradient_norm: Tensor, finite: Tensor) -> None:
-        self.gradients = {shard.name: shard.gradient.clone() for shard in self._watched if shard.gradient is not None}
+        sums = ((shard.name, shard.gradient) for shard in self._watched)
+        self.gradients = {name: total.to(torch.float32, copy=True) for name, total in sums if total is not None}
         self._optimizer.step(lr, gradient_norm, finite)
 
 

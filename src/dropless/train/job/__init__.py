@@ -68,6 +68,7 @@ def resolve(config: Config, world_size: int, edit: Edit | None = None) -> Job:
     dtype = training.mixed_precision_param or ("bfloat16" if device.type == "cuda" else "float32")
     execution = Execution(
         dtype=getattr(torch, dtype),
+        sum_dtype=torch.promote_types(getattr(torch, dtype), getattr(torch, config.optimizer.gradient_dtype)),
         compile=device.type == "cuda" if config.compile.enable is None else config.compile.enable,
         compile_backend=config.compile.backend,
         checkpointing=config.activation_checkpoint.mode or "none",

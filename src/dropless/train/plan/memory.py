@@ -65,7 +65,8 @@ def _state(setup: Setup, units: Sequence[Unit]) -> tuple[float, float, float]:
     optimizer = 4 * matrices + (0 if setup.offloaded else setup.moment_bytes * (owned - matrices))
     owned -= sum(unit.owned - unit.matrices * setup.muon for unit in units if unit.ranks == 1) * setup.offloaded
     weights = size * sum(unit.size / unit.ranks for unit in units) + (4 - size) * owned
-    return weights, 4 * sum(unit.trained / unit.ranks for unit in units), optimizer
+    narrow = setup.execution.sum_dtype.itemsize
+    return weights, sum((4 if unit.ranks > 1 else narrow) * unit.trained / unit.ranks for unit in units), optimizer
 
 
 def _rank_peak(setup: Setup, stages: Sequence[Stage], rank: int, load: float, in_graph: bool) -> Memory:

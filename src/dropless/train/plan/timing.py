@@ -61,7 +61,8 @@ def _rank_step(setup: Setup, gpu: Gpu, stages: Sequence[Stage]) -> Step:
     sharding, replicas, once, copied, stored = Transfer(), Transfer(), Transfer(), 0.0, 0.0
     for unit, count, again in units:
         stored += count * unit.owned
-        summed = ring(gpu, 4 * unit.owned, layout.replicate, unit.owners * unit.stride)
+        sum_size = 4 if unit.ranks > 1 else setup.execution.sum_dtype.itemsize
+        summed = ring(gpu, sum_size * unit.owned, layout.replicate, unit.owners * unit.stride)
         replicas = replicas.plus(summed, 2 * count)
         if unit.ranks > 1:
             gathered = on.itemsize * unit.size
@@ -69,7 +70,7 @@ def _rank_step(setup: Setup, gpu: Gpu, stages: Sequence[Stage]) -> Step:
             sharding = sharding.plus(ring(gpu, 4 * unit.trained, unit.ranks, unit.stride), count)
             copied += count * (2 * (1 + again) * gathered + (on.itemsize + 4) * unit.trained)
         else:  # Gradients go to their owners once a step, and weights come back.
-            once = once.plus(ring(gpu, (4 + on.itemsize) * unit.trained, unit.owners, unit.stride), count)
+            once = once.plus(ring(gpu, (sum_size + on.itemsize) * unit.trained, unit.owners, unit.stride), count)
 
     microbatches = setup.local_batch // setup.microbatch
     running = microbatches * (busy + awaited.seconds)

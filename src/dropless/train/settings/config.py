@@ -115,6 +115,9 @@ class Optimizer:
     weight_decay: float = setting(0.1, "Weight decay, on every parameter that `no_decay` does not name.", ge=0)
     no_decay: tuple[str, ...] = setting((), "Name patterns of parameters not to decay.")
     state_dtype: Literal["float32", "bfloat16"] = setting("float32", "The type in which Adam's moments are kept.")
+    gradient_dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "The type in which gradients are summed. With FSDP, or in float32, it is always float32."
+    )
     offload: bool | None = setting(
         None, "Keep Adam's state on the host, and on one GPU a frozen embedding too. By default, if LoRA needs that."
     )
