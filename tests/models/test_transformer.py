@@ -254,9 +254,13 @@ def test_sampling_refuses_what_it_cannot_do(prompt, options, message):
         next(sample(build_model(DENSE), prompt, **options))
 
 
-def test_attention_does_not_keep_its_projection_for_the_values_sake():
-    model, projections, kept = build_model(dataclasses.replace(DENSE, qk_norm="none")), [], []
+@pytest.mark.parametrize("changes", [{}, {"qk_norm": "head"}, {"rope_pattern": (False,)}])
+def test_attention_keeps_its_projection_or_a_copy_of_the_values_but_not_both(changes):
+    model, projections, kept = build_model(dataclasses.replace(DENSE, **{"qk_norm": "none"} | changes)), [], []
     model.layers["0"].attention.qkv.register_forward_hook(lambda _, __, out: projections.append(out))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         model(torch.randint(50, (2, 12)))
-    assert kept and projections[0].data_ptr() not in {tensor.untyped_storage().data_ptr() for tensor in kept}
+    values = projections[0][..., -16:].unflatten(-1, (2, 8)).transpose(1, 2)
+    (saved,) = (tensor.untyped_storage() for tensor in kept if tensor.equal(values))
+    has_projection = projections[0].data_ptr() in {tensor.untyped_storage().data_ptr() for tensor in kept}
+    assert (has_projection, saved.nbytes()) == ((True, projections[0].nbytes) if changes else (False, values.nbytes))

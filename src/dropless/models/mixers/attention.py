@@ -23,6 +23,12 @@ def attention(config: ModelConfig, layer: Layer) -> nn.Module:
     return (LatentAttention if config.kv_lora_rank else GroupedQueryAttention)(config, layer)
 
 
+def copies_values(config: ModelConfig, layer: Layer) -> bool:
+    """Whether only a view of the values would keep the whole projection until the backward pass."""
+    plain = config.qk_norm == config.attention_gate == "none" and not (config.clip_qkv or config.value_norm)
+    return plain and layer.rope and not config.kv_lora_rank
+
+
 class Attention(nn.Module):
     """What both kinds do once they have their heads.
 
@@ -83,7 +89,7 @@ class GroupedQueryAttention(Attention):
         super().__init__(config, layer)
         self.head_dim, self.qk_norm, self.value_norm = config.qk_dim, config.qk_norm, config.value_norm
         self.eps, self.clip, self.centered = config.norm_eps, config.clip_qkv, config.centered_norms
-        self.fused_gate = config.attention_gate == "fused"
+        self.fused_gate, self.copies_values = config.attention_gate == "fused", copies_values(config, layer)
         heads = {"q": self.n_heads, "k": self.n_kv_heads, "v": self.n_kv_heads}
         if config.keys_as_values and not layer.window:
             del heads["v"]
@@ -128,8 +134,7 @@ class GroupedQueryAttention(Attention):
         keys = self.n_kv_heads // math.gcd(self.n_kv_heads, self.ranks.tensor)  # on this rank; see `Split`
         q, k, v = qkv.split([queries, keys, qkv.shape[2] - queries - keys], dim=2)
         v = v if v.shape[2] else k
-        if self.qk_norm == "none" and not self.fused_gate:
-            v = v.contiguous()  # A view would keep the whole projection until the backward pass.
+        v = v.contiguous() if self.copies_values else v
         if self.fused_gate:
             q, gate = q.unflatten(2, (-1, 2)).unbind(3)
             return q, k, v, gate

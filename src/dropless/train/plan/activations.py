@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dropless.kernels.linear_attention import CHUNK, WIDEST_KEY
 from dropless.models.config import Layer
+from dropless.models.mixers.attention import copies_values
 from dropless.parallel.dispatch.rounds import KEPT_LOAD, SCRATCH_BYTES
 from dropless.train.plan.setup import RECURRENT_MIXERS, Slice
 
@@ -30,7 +31,7 @@ class Activations(NamedTuple):
 def block_activations(on: Slice, layer: Layer, recomputed: str, load: float) -> Activations:
     """`load` is how many times their even share of the tokens this rank's experts receive."""
     stream = on.own_tokens * on.model.dim * on.itemsize
-    attention = _mixer(on, layer.mixer)
+    attention = _mixer(on, layer)
     parts = [_moe(on, load)] if layer.moe else []
     parts += [_dense(on, on.tokens, on.model.hidden_dim / on.tensor, gathered=True)] * layer.dense
     kept, costly, scratch = zip(Part(0, 0, 0), *parts, strict=True)
@@ -53,8 +54,8 @@ def mailbox_bytes(on: Slice) -> float:
     return on.peer * on.routed_dim * ((2 * slots + on.pairs) * on.itemsize + slots * bool(on.recipe))
 
 
-def _mixer(on: Slice, mixer: str) -> Part:
-    if mixer == "none":
+def _mixer(on: Slice, layer: Layer) -> Part:
+    if (mixer := layer.mixer) == "none":
         return Part(0, 0, 0)
     if mixer in RECURRENT_MIXERS:
         return _recurrent(on, delta=mixer != "mamba")
@@ -62,7 +63,7 @@ def _mixer(on: Slice, mixer: str) -> Part:
         size, width = on.tokens * on.itemsize, on.model.dim / on.tensor
         saved = size * (on.model.dim + (5 if on.compiled else 6) * width)
         return Part(saved, size * width, 4 * size * width)
-    return _attention(on)
+    return _attention(on, layer)
 
 
 def _recurrent(on: Slice, delta: bool) -> Part:
@@ -81,7 +82,7 @@ def _recurrent(on: Slice, delta: bool) -> Part:
     return Part(saved, size * values + stream, max(scratch, 3 * wide * channels * (not on.compiled)))
 
 
-def _attention(on: Slice) -> Part:
+def _attention(on: Slice, layer: Layer) -> Part:
     model, (heads, key_heads) = on.model, on.heads
     queries, out = heads * model.qk_dim, heads * model.v_dim
     keys, values = key_heads * model.qk_dim, key_heads * model.v_dim
@@ -98,11 +99,10 @@ def _attention(on: Slice) -> Part:
         narrow = projected * (projected <= model.dim)
         if model.qk_norm == "all" and not on.compiled:
             width += (queries + keys) * 8 / on.itemsize
-    # The projection stays for the sake of a norm or a gate, or of latent attention's values. These are then a view of
-    # it, unless they are gathered.
-    stays = model.qk_norm != "none" or model.attention_gate != "none" or (model.kv_lora_rank and on.context == 1)
-    width += projected if stays else 0
-    width += on.context * values if on.context > 1 or not stays else 0
+    # Values are a view of their projection, which stays for their sake unless they are copied, or for a norm's.
+    copied = on.context > 1 or copies_values(model, layer)
+    width += on.context * values if copied else 0
+    width += projected if not copied or model.qk_norm != "none" else 0
     size = on.tokens * on.itemsize
     saved, stream = size * width, on.own_tokens * model.dim * on.itemsize
     if on.recipe:  # Each projection keeps an 8-bit copy of its input, instead of the input.

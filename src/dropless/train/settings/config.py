@@ -116,7 +116,7 @@ class Optimizer:
     no_decay: tuple[str, ...] = setting((), "Name patterns of parameters not to decay.")
     state_dtype: Literal["float32", "bfloat16"] = setting("float32", "The type in which Adam's moments are kept.")
     gradient_dtype: Literal["float32", "bfloat16"] = setting(
-        "float32", "The type in which gradients are summed. With FSDP, or in float32, it is always float32."
+        "float32", "The type of the gradient sums that FSDP does not own, if the compute type is bfloat16."
     )
     offload: bool | None = setting(
         None, "Keep Adam's state on the host, and on one GPU a frozen embedding too. By default, if LoRA needs that."
