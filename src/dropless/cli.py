@@ -145,11 +145,11 @@ def plan(
     Takes the arguments of train. Degrees, batch sizes and checkpointing that are given as flags are held. Those of a
     preset or a file are varied.
     """
-    from dropless.compat.torchtitan import renamed
+    from dropless.compat.torchtitan import setting_of
     from dropless.tools.plan import print_plan
     from dropless.train.settings.arguments import flag_keys
 
-    print_plan(_config(ctx.args), set(map(renamed, flag_keys(ctx.args))), world_size, gpu, top, as_json)
+    print_plan(_config(ctx.args), set(map(setting_of, flag_keys(ctx.args))), world_size, gpu, top, as_json)
 
 
 @_settings_command("eval")

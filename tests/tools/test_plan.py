@@ -75,7 +75,9 @@ def test_ties_fall_alike_whatever_a_process_seeds_its_hashes_with(monkeypatch):
 
 def test_flags_are_held_and_a_file_is_only_compared(capsys, tmp_path):
     (tmp_path / "job.toml").write_text(FILE)
-    plan = run_for_json(capsys, f"plan {tmp_path}/job.toml --world-size 64 --pp=2 --training.batch-size 8 --json")
+    flags = "--pp=2 --training.batch-size 8 --parallelism.no-keep-gathered"
+    plan = run_for_json(capsys, f"plan {tmp_path}/job.toml --world-size 64 {flags} --json")
+    assert plan["held"].pop("parallelism.keep_gathered") is False
     assert plan["held"] == {"parallelism.pipeline_parallel_degree": 2, "training.local_batch_size": 8}
     assert {entry["layout"]["pipeline"] for entry in plan["layouts"]} == {2}
     assert len({entry["layout"]["tensor"] for entry in plan["layouts"]}) > 1

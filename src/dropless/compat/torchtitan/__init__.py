@@ -50,7 +50,12 @@ def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def renamed(key: str) -> str:
+def setting_of(flag: str) -> str:
+    """The key that a flag sets, in any period's spelling and with or without `no_`."""
+    return _current_spelling(flag, True)[0]
+
+
+def _renamed(key: str) -> str:
     """A key of any period, as torchtitan 0.2.2 spells it."""
     for old, new in RENAMED.items():
         if key == old or (old.endswith(".") and key.startswith(old)):
@@ -59,11 +64,11 @@ def renamed(key: str) -> str:
 
 
 def _current_spelling(spelling: str, raw: Any) -> tuple[str, Any]:
-    key = renamed(spelling)
+    key = _renamed(spelling)
     if key in _OURS or key in _THEIRS:
         return key, raw
     section, dot, name = spelling.rpartition(".")
-    positive = renamed(section + dot + name.removeprefix("no_"))
+    positive = _renamed(section + dot + name.removeprefix("no_"))
     if positive in _OURS or positive in _THEIRS:
         return positive, not convert_value(spelling, raw, bool)
 
