@@ -1,9 +1,9 @@
 """Time transformers' training step on the work of `step.py`, and print one line of JSON for each kind of attention.
 
-    python benchmarks/transformers_step.py gpt_oss_20b --layers 3 --microbatch 2
+    python benchmarks/transformers_step.py gpt_oss_20b --layers 3 --microbatch 2 --attention flex_attention
 
 Random weights in bf16, with bf16 gradients and fused AdamW's bf16 state, which favours transformers; `grouped_mm`
-experts; clipping; 16 sequences of 4,096 random tokens a step; no recomputation.
+experts; clipping; up to 16 sequences of 4,096 random tokens a step; no recomputation.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, required=True)
     parser.add_argument("--microbatch", type=int, default=1)
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--attention", nargs="+", default=["sdpa"], help="such as sdpa, flex_attention, eager")
+    parser.add_argument("--attention", nargs="+", default=["sdpa", "flex_attention"])
     options = parser.parse_args()
     model = random_model(options.preset, options.layers)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
