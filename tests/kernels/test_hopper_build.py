@@ -39,16 +39,16 @@ def every_variant():
     """All switches crossed at one size; then, for the usual form, sizes whose edges take other code."""
     yield from crossed_epilogues()
     for float16, across in itertools.product(BOTH, BOTH):
-        yield variants.ragged_rows("multiply_rows", float16, 64, 2048, 1024, across, None)
+        yield case(variants.ragged_rows("multiply_rows", float16, 64, 2048, 1024, across, None), float16 == across)
         for add, choices in itertools.product(BOTH, [0, 8]):
             sampled = float16 == across ^ add ^ bool(choices)
             yield case(variants.ragged_depth(float16, 64, 2048, 1024, across, add, choices), sampled)
     for dim, width, top_k, before in [(2048, 1408, 6, 0), (520, 328, 1, 1), (72, 24, 3, 0), (2880, 720, 5, 0)]:
-        form = Form("silu", True, bool(before))
-        yield variants.ragged_rows("project_up", False, 5, dim, width, False, form)
-        yield variants.ragged_rows("multiply_rows", False, 5, width, dim, False, None)
-        yield variants.ragged_rows("project_back", False, 5, dim, width, True, form)
-        yield variants.ragged_depth(False, 5, dim, width, False, True, 0)
+        form, sampled = Form("silu", True, bool(before)), dim == 520  # which is ragged on every side
+        yield case(variants.ragged_rows("project_up", False, 5, dim, width, False, form), sampled)
+        yield case(variants.ragged_rows("multiply_rows", False, 5, width, dim, False, None), sampled)
+        yield case(variants.ragged_rows("project_back", False, 5, dim, width, True, form), sampled)
+        yield case(variants.ragged_depth(False, 5, dim, width, False, True, 0), sampled)
         yield variants.ragged_depth(False, 5, dim, 2 * width, True, True, top_k)
     for add in BOTH:
         yield variants.ragged_depth(False, 32, 2880, 5760, True, add, 4, True)
